@@ -1,0 +1,1 @@
+"""Noticing a crisis, and answering it."""

@@ -1,0 +1,39 @@
+"""Every error we raise on purpose. A message is one sentence that says what to change, with no user text."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ConversationError(Exception):
+    """The root of our errors."""
+
+
+class InputError(ConversationError, ValueError):
+    """A request, setting or file is wrong, and the caller can mend it."""
+
+
+class LimitError(InputError):
+    """An input is past one of the size limits."""
+
+
+class ModelError(InputError):
+    """The chosen model is missing, unreadable or too large for this machine."""
+
+
+class EngineError(ConversationError, RuntimeError):
+    """A fault of ours, or of the device, while a reply was being made."""
+
+
+class MissingExtraError(ConversationError, ImportError):
+    """A feature needs packages that are not installed."""
+
+    def __init__(self, feature: str, extra: str) -> None:
+        super().__init__(
+            f"{feature} needs the '{extra}' extra: run `pip install '.[{extra}]'` in the project's folder."
+        )
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A ` Did you mean …?` to append to an error, or nothing when no known name is near."""
+    nearest = get_close_matches(name[:100].lower(), list(known), n=1, cutoff=0.5)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""

@@ -1,0 +1,1 @@
+"""The fused model's arithmetic: in torch, for CPUs and for GPUs."""

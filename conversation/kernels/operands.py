@@ -1,0 +1,35 @@
+"""What the three sets of kernels work on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+PAGE_TOKENS = 16
+
+Ints = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`x @ (weight * scale[:, None]).T + bias`. Weights with no scale are in the compute type."""
+
+    weight: Tensor  # [outputs, inputs], int8 within ±127
+    scale: Tensor | None = None  # [outputs], fp32
+    bias: Tensor | None = None  # [outputs], fp32
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The new tokens of several sequences, packed end to end. One shape serves prefill, decode and drafts.
+
+    Token i is stored in slot `page_table[its sequence, positions[i] // 16] * 16 + positions[i] % 16` and
+    attends to positions 0 to `positions[i]`. Every layer stores all its tokens before any of them attends.
+    """
+
+    tokens: Ints  # [tokens]; -1 - r stands for row r of the ids that the step before sampled
+    positions: Ints  # [tokens], consecutive within a sequence
+    starts: Ints  # [sequences + 1]: sequence s owns tokens starts[s] to starts[s + 1]
+    page_table: Ints  # [sequences, width], padded with zeros
+    logit_rows: Ints  # the tokens whose logits are wanted, ascending; may be empty

@@ -1,0 +1,58 @@
+"""Which device to use, in which type, and how much of it is ours."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+import torch
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def pick_device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def compute_dtype(device: torch.device) -> torch.dtype:
+    if device.type != "cuda":
+        return torch.float32
+    # A T4 claims bf16 but emulates it, so go by capability.
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def free_memory(device: torch.device, cgroup: Path = _CGROUP) -> int:
+    """Bytes that we can still take, within a container's limit."""
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    free = psutil.virtual_memory().available
+    for limit in _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes"):
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return max(free, 0)
+
+
+def usable_cores(cgroup: Path = _CGROUP) -> int:
+    """Physical cores, within this process's affinity and a container's CPU quota."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    quota = _numbers(cgroup / "cpu.max") or [
+        *_numbers(cgroup / "cpu/cpu.cfs_quota_us"),
+        *_numbers(cgroup / "cpu/cpu.cfs_period_us"),
+    ]
+    if len(quota) == 2:
+        cores = min(cores, math.floor(quota[0] / quota[1]))
+    return max(cores, 1)
+
+
+def _numbers(file: Path) -> list[int]:
+    """The numbers in a cgroup file, where no limit is written `max` or `-1`."""
+    try:
+        return [int(word) for word in file.read_text().split() if word.isdigit()]
+    except OSError:
+        return []

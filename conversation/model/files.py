@@ -1,0 +1,124 @@
+"""Finds a model in a folder or on the Hub, and reads what describes it."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from transformers import AutoConfig, AutoTokenizer
+
+from conversation.errors import ModelError
+
+Progress = Callable[[int, int], None]
+"""Told how many of how many parts of the weights are loaded."""
+
+_DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
+# Recurrent and ALiBi models state no context.
+_ASSUMED_CONTEXT = 2048
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model whose config and tokenizer are on disk. Weights are fetched only when asked for."""
+
+    name: str
+    folder: Path
+    config: Any
+    commit: str | None = None  # None for a local folder
+    trust_remote_code: bool = False
+
+    @property
+    def context_length(self) -> int:
+        text = self.config.get_text_config()
+        return next((n for key in _CONTEXT_KEYS if (n := getattr(text, key, None))), _ASSUMED_CONTEXT)
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        """Those that the config and the generation config name. The tokenizer may know one more."""
+        named = [getattr(self.config.get_text_config(), "eos_token_id", None)]
+        if (file := self.folder / "generation_config.json").is_file():
+            with _reading("generation_config.json", self.name):
+                named.append(json.loads(file.read_bytes()).get("eos_token_id"))
+        lists = [ids if isinstance(ids, list) else [ids] for ids in named]
+        return frozenset(token for ids in lists for token in ids if token is not None)
+
+    def load_tokenizer(self) -> Any:
+        with _reading("tokenizer", self.name):
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+
+    def fetch_weights(self) -> list[Path]:
+        """The weight files, downloaded if need be: safetensors where there are any."""
+        for single in ("model.safetensors", "pytorch_model.bin"):
+            names = self._shards(f"{single}.index.json") or [single]
+            paths = [self.folder / name for name in names]
+            if self.commit and not all(path.is_file() for path in paths):
+                _download(self.name, self.commit, names)
+            if all(path.is_file() for path in paths):
+                return paths
+            if names != [single]:
+                missing = next(path.name for path in paths if not path.is_file())
+                raise ModelError(f"The model {self.name} lacks its shard {missing}: download it again.")
+        raise ModelError(f"The model {self.name} has no weights: add model.safetensors, or set `model`.")
+
+    def _shards(self, index: str) -> list[str]:
+        if not (self.folder / index).is_file():
+            return []
+        with _reading(index, self.name):
+            return sorted(set(json.loads((self.folder / index).read_bytes())["weight_map"].values()))
+
+
+def find_model(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelFiles:
+    local = Path(name).expanduser()
+    folder = local if local.is_dir() else _download(name, revision, _DESCRIPTIONS)
+    if not (folder / "config.json").is_file():
+        raise ModelError(f"{name} has no config.json: set `model` to a transformers checkpoint.")
+    with _reading("config.json", name):
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    return ModelFiles(name, folder, config, None if local.is_dir() else folder.name, trust_remote_code)
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+        )
+    except GatedRepoError:
+        raise ModelError(
+            f"The model {name} is gated: accept its terms on the Hub, and set HF_TOKEN."
+        ) from None
+    except RevisionNotFoundError:
+        raise ModelError(f"The model {name} has no revision '{revision}': change `revision`.") from None
+    except (RepositoryNotFoundError, HFValidationError):
+        raise ModelError(
+            f"The model {name} is neither a folder nor on the Hub: check `model`, or set HF_TOKEN if it is private."
+        ) from None
+    except Exception as error:  # the Hub client's network errors have no common root across its versions
+        raise ModelError(
+            f"The model {name} is no folder and could not be downloaded ({type(error).__name__}): "
+            "check `model`, the network and the free disk space."
+        ) from error
+
+
+@contextmanager
+def _reading(part: str, model: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # transformers and tokenizers raise many kinds, bare Exception included
+        if "trust_remote_code" in str(error):
+            raise ModelError(
+                f"The model {model} comes with its own code: read it, then set `trust_remote_code`."
+            ) from None
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        raise ModelError(
+            f"The {part} of {model} can't be read ({cause}): mend it, or set `model`."
+        ) from error

@@ -1,0 +1,35 @@
+"""What the fused engine needs of a model, and what a model needs of its weights."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from conversation.kernels.operands import Batch, Linear
+from conversation.model.spec import ModelSpec
+
+
+class Weights(Protocol):
+    """Tensors by their checkpoint names, less `.weight`. Each is read when asked for, onto the device."""
+
+    def linear(self, *names: str) -> Linear:
+        """These layers' rows, one after another, in int8 unless quantisation is off."""
+
+    def tensor(self, name: str, dtype: torch.dtype) -> Tensor: ...
+
+
+class FusedModel(Protocol):
+    spec: ModelSpec
+    device: torch.device
+    dtype: torch.dtype
+    weight_bytes: int  # read by each decode step
+    page_bytes: int  # one page's keys and values, over all layers
+
+    def allocate(self, pages: int, max_batch: int) -> None:
+        """Make pages 0 to `pages` - 1 of the KV cache. Called once, before any forward."""
+
+    def forward(self, batch: Batch, sampled: Tensor | None = None) -> Tensor:
+        """fp32 logits, [len(batch.logit_rows), vocabulary], valid until the next call.
+
+        On a GPU this only queues work. `sampled` holds the ids that negative tokens stand for.
+        """

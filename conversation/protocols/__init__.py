@@ -1,0 +1,1 @@
+"""Payloads to requests, and events to results. No HTTP."""

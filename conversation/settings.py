@@ -1,0 +1,151 @@
+"""Settings, from defaults, `conversation.toml`, the environment and arguments. Later ones win."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, ValidationInfo, field_validator
+
+from conversation import textfiles
+from conversation.errors import InputError, ModelError, suggestion
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SETTINGS_FILE = "conversation.toml"
+SETTINGS_FORMAT = 1
+MIB = 1024 * 1024
+
+_HANDLER_FOLDER = Path(__file__).resolve().parent.parent
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+class Limits(BaseModel):
+    """How large an input may be."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+
+    max_request_bytes: int = Field(8 * MIB, gt=0, description="Largest request")
+    max_messages: int = Field(20_000, gt=0, description="Most messages in a conversation")
+    max_conversations: int = Field(64, gt=0, description="Most conversations in one request")
+    max_samples: int = Field(32, gt=0, description="Most samples of one prompt")
+    max_stop_strings: int = Field(16, gt=0, description="Most stop strings")
+    max_stop_length: int = Field(256, gt=0, description="Longest stop string, in characters")
+    max_json_depth: int = Field(64, gt=0, description="Deepest JSON")
+    max_persona_bytes: int = Field(20 * MIB, gt=0, description="Largest persona file")
+    max_persona_text_bytes: int = Field(MIB, gt=0, description="Most text in a persona")
+
+
+class Settings(Limits):
+    model: str = Field(DEFAULT_MODEL, description="Hub id or folder of the model")
+    revision: str | None = Field(None, description="Branch, tag or commit of a Hub model")
+    engine: Literal["auto", "fused", "transformers"] = Field(
+        "auto", description="Which engine runs the model"
+    )
+    quantization: Literal["int8", "none"] = Field("int8", description="How weights are held")
+    prompt_format: Literal["auto", "template", "markers", "eos"] = Field("auto", description="Prompt format")
+    persona: str = Field("coach", description="A persona's name or file; none is the bare model")
+    persona_dir: str | None = Field(None, description="A folder of more personas")
+    history_tokens: int | None = Field(None, ge=0, description="Most tokens for earlier turns")
+    recall_tokens: int | None = Field(None, ge=0, description="Most of those for recalled turns; 0 is off")
+    max_new_tokens: int = Field(140, gt=0, description="Longest reply, unless a request says otherwise")
+    care: Literal["on", "off"] = Field("on", description="Crisis handling")
+    care_region: str | None = Field(None, description="Country code of the crisis line to give")
+    max_batch: int | None = Field(None, gt=0, description="Most replies decoded at once")
+    cache_tokens: int | None = Field(None, ge=16, description="Size of the KV cache, in tokens")
+    prefix_cache: bool = Field(True, description="Reuse the start of earlier prompts")
+    speculation: bool = Field(True, description="Draft tokens by looking them up in the prompt")
+    threads: int | None = Field(None, gt=0, description="CPU threads")
+    allow_dry_run: bool | None = Field(None, description="Let requests see their prompt")
+    trust_remote_code: bool = Field(False, description="Run Python code that comes with the model")
+    api_key: SecretStr | None = Field(None, description="The key that the server asks for")
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if get_origin(kind) is not Literal:
+            if isinstance(value, bool) and kind in (int, int | None):
+                raise ValueError("it takes a whole number")
+            return value
+        choice = str(value).strip().lower()
+        return {"true": "on", "false": "off"}.get(choice, choice) if "on" in get_args(kind) else choice
+
+
+def load_settings(path: str | os.PathLike[str] | None = "", /, **arguments: Any) -> Settings:
+    """`path` is a folder or a Hub id. An argument that is None counts as not given."""
+    path = os.fspath(path or "")
+    folder = Path(path).expanduser().resolve() if path and Path(path).expanduser().is_dir() else None
+    values = _from_file(folder) if folder else {}
+    values |= _from_environment() | _checked(arguments, "in the arguments")
+    if path and not folder and not _HUB_ID.fullmatch(path):
+        raise ModelError(f"'{path}' is neither a folder nor a Hub id: give one of those as the path.")
+    if "model" not in values:
+        values["model"] = _model_at(path, folder)
+    values.setdefault("trust_remote_code", _is_beside_handler(values["model"]))
+    return Settings(**values)
+
+
+def _model_at(path: str, folder: Path | None) -> str:
+    if folder is None:
+        return path or DEFAULT_MODEL
+    if not (folder / "config.json").is_file():
+        raise ModelError(
+            f"{folder} has no config.json: put a model there, or set `model` in {SETTINGS_FILE}."
+        )
+    return str(folder)
+
+
+def _is_beside_handler(model: str) -> bool:
+    """Code beside the running handler.py is as trusted as the handler itself."""
+    return Path(model).resolve() == _HANDLER_FOLDER and (_HANDLER_FOLDER / "handler.py").is_file()
+
+
+def _from_file(folder: Path) -> dict[str, Any]:
+    file = next((entry for entry in sorted(folder.iterdir()) if entry.name.lower() == SETTINGS_FILE), None)
+    if file is None:
+        return {}
+    text = textfiles.decode(textfiles.read_bytes(file, MIB), str(file))
+    values: dict[str, Any] = {}
+    for key, value in textfiles.parse_toml(text, str(file)).items():
+        name, where = textfiles.plain_key(key), f"in {file}{_line_of(key, text)}"
+        if name in values:
+            raise InputError(f"The setting `{name}` is given twice {where}: keep one.")
+        if name != "format":
+            values |= _checked({name: value}, where)
+        elif value != SETTINGS_FORMAT:
+            raise InputError(f"`format` {where} is not {SETTINGS_FORMAT}: upgrade conversation to read it.")
+    # A file's paths are relative to it, because the platform starts us in another folder.
+    for name in {"model", "persona", "persona_dir"} & values.keys():
+        beside = folder / values[name]
+        if name == "persona_dir" or (beside.is_file() if name == "persona" else beside.is_dir()):
+            values[name] = str(folder / Path(values[name]).expanduser())
+    return values
+
+
+def _line_of(key: str, text: str) -> str:
+    match = re.search(rf"^[ \t\[\"']*{re.escape(key)}[ \t\"']*[=\].]", text, re.MULTILINE)
+    return f", line {text.count(chr(10), 0, match.start()) + 1}" if match else ""
+
+
+def _from_environment() -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name in Settings.model_fields:
+        variable = f"CONVERSATION_{name.upper()}"
+        values |= _checked({name: os.environ.get(variable, "").strip()}, f"in {variable}")
+    return values
+
+
+def _checked(given: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """The values that are set, in their right types."""
+    for name in given.keys() - Settings.model_fields.keys():
+        raise InputError(f"There is no setting `{name}` ({where}).{suggestion(name, Settings.model_fields)}")
+    values = {name: value for name, value in given.items() if value is not None and value != ""}
+    try:
+        return Settings(**values).model_dump(include=set(values))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input", "it")
+        raise InputError(f"The setting `{problem['loc'][0]}` {where} is wrong: {reason}.") from None
