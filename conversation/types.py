@@ -50,7 +50,7 @@ class Decoding:
     """
 
     asked: Mapping[str, Any] = field(default_factory=dict)
-    defaults: Sampling = Sampling(temperature=0.7, top_p=0.7)  # noqa: RUF009 (frozen, so safe to share)
+    defaults: Sampling = Sampling(temperature=0.7, top_p=0.7)
     do_sample: bool | None = None
     max_new_tokens: int | None = None
     stop: tuple[str, ...] = ()
@@ -131,7 +131,7 @@ class Reply:
     text: str
     finish_reason: FinishReason
     usage: Usage
-    timing: Timing = Timing()  # noqa: RUF009 (frozen, so safe to share)
+    timing: Timing = Timing()
     reasoning: str = ""
     tokens: tuple[TokenInfo, ...] = ()
     seed: int | None = None
