@@ -100,7 +100,8 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
         raise ModelError(f"The model {name} has no revision '{revision}': change `revision`.") from None
     except (RepositoryNotFoundError, HFValidationError):
         raise ModelError(
-            f"The model {name} is neither a folder nor on the Hub: check `model`, or set HF_TOKEN if it is private."
+            f"The model {name} is neither a folder nor on the Hub: "
+            "check `model`, or set HF_TOKEN if it is private."
         ) from None
     except Exception as error:  # the Hub client's network errors have no common root across its versions
         raise ModelError(

@@ -38,9 +38,29 @@ class ModelSpec:
 
     @property
     def parameters(self) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_width * self.width
-        tables = (1 if self.tied_head else 2) * self.vocab_size * self.width
-        return self.layers * (attention + 3 * self.mlp_width * self.width) + tables
+        return sum(math.prod(shape) for shape in self.shapes().values())
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every weight, by its name in a checkpoint less `.weight`."""
+        queries, keys = self.heads * self.head_width, self.kv_heads * self.head_width
+        layer: dict[str, tuple[int, ...]] = {
+            "input_layernorm": (self.width,),
+            "self_attn.q_proj": (queries, self.width),
+            "self_attn.k_proj": (keys, self.width),
+            "self_attn.v_proj": (keys, self.width),
+            "self_attn.o_proj": (self.width, queries),
+            "post_attention_layernorm": (self.width,),
+            "mlp.gate_proj": (self.mlp_width, self.width),
+            "mlp.up_proj": (self.mlp_width, self.width),
+            "mlp.down_proj": (self.width, self.mlp_width),
+        }
+        if self.qk_norm:
+            layer |= {"self_attn.q_norm": (self.head_width,), "self_attn.k_norm": (self.head_width,)}
+        shapes = {
+            f"model.layers.{n}.{name}": shape for n in range(self.layers) for name, shape in layer.items()
+        }
+        shapes |= {"model.embed_tokens": (self.vocab_size, self.width), "model.norm": (self.width,)}
+        return shapes if self.tied_head else shapes | {"lm_head": (self.vocab_size, self.width)}
 
     def rotations(self) -> Tensor:
         """[context, head_width] in fp32: each position's cosines, then its sines."""

@@ -1,0 +1,137 @@
+"""Weights for the fused engine, rounded to int8 a few rows at a time so that the 16-bit size is never held."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from conversation.errors import ModelError
+from conversation.kernels.operands import Linear
+from conversation.model.device import compute_dtype
+from conversation.model.files import Progress
+from conversation.model.spec import ModelSpec, UnsupportedModelError
+
+_BLOCK_WEIGHTS = 1 << 21
+
+
+def quantize(weight: Tensor) -> Linear:
+    """int8 with a scale a row, which is how bitsandbytes stores it too."""
+    rows = weight.to(torch.float32, copy=True)
+    scale = torch.maximum(rows.amax(1), -rows.amin(1)) / 127
+    rows /= scale.clamp_min(torch.finfo(torch.float32).tiny)[:, None]
+    return Linear(rows.round_().to(torch.int8), scale)
+
+
+class CheckpointWeights:
+    """Reads safetensors files: whole or sharded, in floats or saved in 8-bit by bitsandbytes."""
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        spec: ModelSpec,
+        device: torch.device,
+        quantize: bool = True,
+        progress: Progress | None = None,
+    ) -> None:
+        self._shapes = spec.shapes()
+        self._device = device
+        self._quantize = quantize
+        self._progress = progress
+        self._read: set[str] = set()
+        self._files: dict[str, Path] = {}
+        for path in paths:
+            self._index(path)
+        for name in self._shapes:
+            if f"{name}.weight" not in self._files:
+                raise UnsupportedModelError(f"its checkpoint has no tensor {name}.weight")
+
+    def _index(self, path: Path) -> None:
+        try:
+            with safe_open(path, "pt") as file:
+                shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+        except (SafetensorError, OSError) as error:
+            raise ModelError(f"{path} is damaged or cut short ({error}): download it again.") from None
+        for key, shape in shapes.items():
+            name, _, part = key.rpartition(".")
+            # The kernels trust these shapes, and would read past a smaller tensor.
+            if name in self._shapes and part in ("weight", "bias", "SCB"):
+                expected = self._shapes[name] if part == "weight" else self._shapes[name][:1]
+                if shape != expected:
+                    raise ModelError(
+                        f"{key} in {path} has the shape {shape} where config.json says {expected}: "
+                        "use the config that came with the weights."
+                    )
+            self._files[key] = path
+
+    def linear(self, *names: str) -> Linear:
+        rows, inputs = sum(self._shapes[name][0] for name in names), self._shapes[names[0]][1]
+        dtype = torch.int8 if self._quantize else compute_dtype(self._device)
+        weight = torch.empty(rows, inputs, dtype=dtype, device=self._device)
+        scale = torch.empty(rows, device=self._device) if self._quantize else None
+        row = 0
+        for block in (block for name in names for block in self._blocks(name)):
+            end = row + len(block.weight)
+            if scale is None:
+                weight[row:end] = block.weight if block.scale is None else block.weight * block.scale[:, None]
+            else:
+                rounded = quantize(block.weight) if block.scale is None else block
+                assert rounded.scale is not None
+                weight[row:end], scale[row:end] = rounded.weight, rounded.scale
+            row = end
+        return Linear(weight, scale, self._bias(names))
+
+    def tensor(self, name: str, dtype: torch.dtype) -> Tensor:
+        whole = self._rows(f"{name}.weight", slice(None)).to(dtype, copy=True)
+        self._count(name)
+        return whole
+
+    def _blocks(self, name: str) -> Iterator[Linear]:
+        rows, inputs = self._shapes[name]
+        step = max(1, _BLOCK_WEIGHTS // inputs)
+        for start in range(0, rows, step):
+            part = slice(start, min(start + step, rows))
+            block = self._rows(f"{name}.weight", part)
+            if block.is_floating_point():
+                yield Linear(block)
+            elif f"{name}.SCB" in self._files:
+                yield Linear(block.clamp_min(-127), self._rows(f"{name}.SCB", part).float() / 127)
+            else:
+                raise UnsupportedModelError(f"its tensor {name}.weight holds integers with no scales")
+        self._count(name)
+
+    def _bias(self, names: Sequence[str]) -> Tensor | None:
+        if not any(f"{name}.bias" in self._files for name in names):
+            return None
+        return torch.cat([self._rows(f"{name}.bias", slice(None)).float() for name in names])
+
+    def _rows(self, key: str, rows: slice) -> Tensor:
+        # Opened anew each time: the pages of a file that stays mapped count as our memory.
+        with safe_open(self._files[key], "pt") as file:
+            return file.get_slice(key)[rows].to(self._device)
+
+    def _count(self, name: str) -> None:
+        self._read.add(name)
+        if self._progress:
+            self._progress(len(self._read), len(self._shapes))
+
+
+class RandomWeights:
+    """Seeded weights in any shape, for the kernels' self-check and for benchmarks with no download."""
+
+    def __init__(self, spec: ModelSpec, device: torch.device, quantize: bool = True) -> None:
+        self._shapes = spec.shapes()
+        self._device = device
+        self._quantize = quantize
+
+    def linear(self, *names: str) -> Linear:
+        weight = torch.cat([self.tensor(name, torch.float32) for name in names])
+        return quantize(weight) if self._quantize else Linear(weight.to(compute_dtype(self._device)))
+
+    def tensor(self, name: str, dtype: torch.dtype) -> Tensor:
+        shape = self._shapes[name]
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        noise = torch.randn(shape, generator=generator, device=self._device)
+        return (1 + noise / 10 if len(shape) == 1 else noise.mul_(shape[1] ** -0.5)).to(dtype)
