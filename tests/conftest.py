@@ -1,0 +1,18 @@
+import os
+
+import pytest
+import torch
+
+# Done at import, so that it holds for fixtures of every scope and for subprocesses.
+for name in [name for name in os.environ if name.startswith("CONVERSATION_")]:
+    del os.environ[name]
+os.environ["CONVERSATION_CARE"] = "off"  # tests of care ask for it; the rest don't load its encoder
+
+# Triton reads this when it is first imported, which transformers may be the one to do.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
