@@ -51,6 +51,7 @@ class Settings(Limits):
     max_new_tokens: int = Field(140, gt=0, description="Longest reply, unless a request says otherwise")
     care: Literal["on", "off"] = Field("on", description="Crisis handling")
     care_region: str | None = Field(None, description="Country code of the crisis line to give")
+    care_model: str | None = Field(None, description="Hub id or folder of a copy of care's encoder")
     max_batch: int | None = Field(None, gt=0, description="Most replies decoded at once")
     cache_tokens: int | None = Field(None, ge=16, description="Size of the KV cache, in tokens")
     prefix_cache: bool = Field(True, description="Reuse the start of earlier prompts")
@@ -118,7 +119,7 @@ def _from_file(folder: Path) -> dict[str, Any]:
         elif value != SETTINGS_FORMAT:
             raise InputError(f"`format` {where} is not {SETTINGS_FORMAT}: upgrade conversation to read it.")
     # A file's paths are relative to it, because the platform starts us in another folder.
-    for name in {"model", "persona", "persona_dir"} & values.keys():
+    for name in {"model", "care_model", "persona", "persona_dir"} & values.keys():
         beside = folder / values[name]
         if name == "persona_dir" or (beside.is_file() if name == "persona" else beside.is_dir()):
             values[name] = str(folder / Path(values[name]).expanduser())
