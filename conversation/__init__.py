@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from conversation.errors import ConversationError, EngineError, InputError, ModelError
 
 if TYPE_CHECKING:
+    from conversation.client import Client
     from conversation.endpoint_handler import EndpointHandler
 
 __version__ = "0.1.0"
-__all__ = ["ConversationError", "EndpointHandler", "EngineError", "InputError", "ModelError"]
+__all__ = ["Client", "ConversationError", "EndpointHandler", "EngineError", "InputError", "ModelError"]
 
 # Imported on first use, so that light commands don't wait for torch.
-_LAZY = {"EndpointHandler": "conversation.endpoint_handler"}
+_LAZY = {"Client": "conversation.client", "EndpointHandler": "conversation.endpoint_handler"}
 
 
 def __getattr__(name: str) -> Any:

@@ -24,6 +24,10 @@ class EngineError(ConversationError, RuntimeError):
     """A fault of ours, or of the device, while a reply was being made."""
 
 
+class ServiceError(ConversationError, RuntimeError):
+    """The Hub, Inference Endpoints or a deployed bot refused, failed or could not be reached."""
+
+
 class MissingExtraError(ConversationError, ImportError):
     """A feature needs packages that are not installed."""
 
