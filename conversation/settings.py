@@ -111,24 +111,19 @@ def _from_file(folder: Path) -> dict[str, Any]:
     text = textfiles.decode(textfiles.read_bytes(file, MIB), str(file))
     values: dict[str, Any] = {}
     for key, value in textfiles.parse_toml(text, str(file)).items():
-        name, where = textfiles.plain_key(key), f"in {file}{_line_of(key, text)}"
+        name, where = textfiles.plain_key(key), f"in {file}{textfiles.line_of([key], text)}"
         if name in values:
             raise InputError(f"The setting `{name}` is given twice {where}: keep one.")
         if name != "format":
             values |= _checked({name: value}, where)
-        elif value != SETTINGS_FORMAT:
-            raise InputError(f"`format` {where} is not {SETTINGS_FORMAT}: upgrade conversation to read it.")
+        else:
+            textfiles.check_format(value, SETTINGS_FORMAT, where)
     # A file's paths are relative to it, because the platform starts us in another folder.
     for name in {"model", "care_model", "persona", "persona_dir"} & values.keys():
         beside = folder / values[name]
         if name == "persona_dir" or (beside.is_file() if name == "persona" else beside.is_dir()):
             values[name] = str(folder / Path(values[name]).expanduser())
     return values
-
-
-def _line_of(key: str, text: str) -> str:
-    match = re.search(rf"^[ \t\[\"']*{re.escape(key)}[ \t\"']*[=\].]", text, re.MULTILINE)
-    return f", line {text.count(chr(10), 0, match.start()) + 1}" if match else ""
 
 
 def _from_environment() -> dict[str, Any]:
@@ -148,5 +143,5 @@ def _checked(given: Mapping[str, Any], where: str) -> dict[str, Any]:
         return Settings(**values).model_dump(include=set(values))
     except ValidationError as error:
         problem = error.errors()[0]
-        reason = problem["msg"].removeprefix("Value error, ").replace("Input", "it")
+        reason = textfiles.plain_reason(problem["msg"])
         raise InputError(f"The setting `{problem['loc'][0]}` {where} is wrong: {reason}.") from None

@@ -1,7 +1,13 @@
-"""Reads text and TOML the way editors really save them."""
+"""Reads text, TOML and JSON the way editors really save them, and writes files whole or not at all."""
 
 import codecs
+import json
+import os
+import re
+import secrets
 import tomllib
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +33,25 @@ def read_bytes(path: Path, most: int) -> bytes:
     return data
 
 
+def write_text(path: Path, text: str, mode: int = 0o666) -> None:
+    """A crash or a full disk leaves the file as it was."""
+    target = Path(os.path.realpath(path))
+    draft = target.parent / f".{secrets.token_hex(8)}.tmp"
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(text.encode(errors="replace"))
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists() and not target.is_file():
+            raise InputError(f"{path} is not a plain file: choose another name.")
+        draft.replace(target)
+    except OSError as error:
+        raise InputError(f"{path} can't be written ({error.strerror}): choose another place.") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
 def decode(data: bytes, label: str) -> str:
     """Text with no byte order mark and with `\\n` line ends. `label` names the source in an error."""
     encoding = _encoding(data)
@@ -35,6 +60,9 @@ def decode(data: bytes, label: str) -> str:
     except UnicodeDecodeError as error:
         line = data[: error.start].decode(encoding, "replace").count("\n") + 1
         raise InputError(f"{label}, line {line}: this is not {encoding.upper()}; save it as UTF-8.") from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(f"{label}, line {line}: this is not text; save it as UTF-8.")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -55,6 +83,52 @@ def parse_toml(text: str, label: str) -> dict[str, Any]:
         raise InputError(f"{label} is not valid TOML: {error}.") from None
     except RecursionError:
         raise InputError(f"{label} is nested too deeply.") from None
+
+
+def parse_json(text: str, label: str) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise InputError(
+            f"{label} is not valid JSON: {cause} (at line {error.lineno}, column {error.colno})."
+        ) from None
+    except ValueError:
+        raise InputError(f"{label} holds a number that is too long: shorten it.") from None
+    except RecursionError:
+        raise InputError(f"{label} is nested too deeply.") from None
+
+
+def check_format(version: Any, known: int, where: str) -> None:
+    """A file that states no version has the first."""
+    if version is not None and version not in (known, str(known)):
+        raise InputError(f"`format` {where} is not {known}: upgrade conversation to read it.")
+
+
+def line_of(path: Sequence[str | int], toml: str) -> str:
+    """A `, line N` for as much of a path of keys and indexes as the TOML shows, or nothing."""
+    at, found = 0, None
+    for key, following in zip(path, [*path[1:], None], strict=False):
+        if isinstance(key, int):
+            continue
+        name = re.escape(plain_key(key)[:100]).replace("_", "[-_ ]")
+        places = re.compile(rf"(?:^|[{{,.])[ \t\[\"']{{0,40}}{name}[ \t\"']*+[=\].]", re.I | re.M)
+        matches = list(places.finditer(toml, at))
+        # An index counts `[[tables]]`. The items of an inline list can't be told apart.
+        index = following if isinstance(following, int) else 0
+        tables = bool(matches) and "[[" in matches[0][0]
+        if not matches or (tables and index >= len(matches)):
+            break
+        found = matches[index if tables else 0]
+        at = found.end() - 1
+        if index and not tables:
+            break
+    return f", line {toml.count(chr(10), 0, found.end()) + 1}" if found else ""
+
+
+def plain_reason(message: str) -> str:
+    """A message of pydantic's as a clause of ours. They quote no input."""
+    return re.sub(r"^(Input|String)\b", "it", message.removeprefix("Value error, "))
 
 
 def plain_key(key: str) -> str:

@@ -1,0 +1,25 @@
+"""The list of commands. Each imports what is slow inside its function, so that `--help` is instant."""
+
+from typing import Annotated
+
+import typer
+
+from conversation import __version__
+
+# Plain tracebacks: typer's own can show local variables, which hold users' text and tokens.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"conversation {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """A persona chatbot on any causal language model."""

@@ -1,0 +1,81 @@
+"""The parts of Character Card V1, V2 and V3 that we read. The rest is kept aside, to be named."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from conversation.personas.checks import as_name
+from conversation.personas.persona import Count, Name, Number, Table, Texts
+
+
+def _blank_is_unset(value: Any) -> Any:
+    return None if value == "" else value
+
+
+def _split_at_commas(value: Any) -> Any:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+Words = Annotated[tuple[str, ...], BeforeValidator(_split_at_commas)]
+Blank = BeforeValidator(_blank_is_unset)
+
+
+class CardPart(Table):
+    model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True)
+
+    def unused(self, prefix: str = "") -> Iterator[str]:
+        """The names of the fields that hold something and that we don't read."""
+        for key, value in (self.model_extra or {}).items():
+            if key == "extensions" and isinstance(value, dict) and not prefix:
+                yield from (f"extensions.{as_name(str(name))}" for name in value if value[name])
+            elif value:
+                yield prefix + as_name(key)
+
+
+class BookEntry(CardPart):
+    keys: Words = ()
+    secondary_keys: Words = ()
+    content: str = ""
+    enabled: bool = True
+    constant: bool = False
+    selective: bool = False
+    case_sensitive: bool = False
+    use_regex: bool | None = None
+    insertion_order: Annotated[Number | None, Blank] = None
+    priority: Annotated[Number | None, Blank] = None
+    position: str = ""
+    name: str = ""
+    comment: str = ""
+    id: Any = None
+
+
+class Book(CardPart):
+    name: str = ""
+    description: str = ""
+    scan_depth: Annotated[Count | None, Blank] = None
+    token_budget: Annotated[Count | None, Blank] = None
+    recursive_scanning: bool = False
+    entries: tuple[BookEntry, ...] = ()
+
+
+class Card(CardPart):
+    name: Name = ""
+    nickname: Name = ""
+    description: str = ""
+    personality: str = ""
+    scenario: str = ""
+    first_mes: str = ""
+    alternate_greetings: Texts = ()
+    mes_example: str = ""
+    system_prompt: str = ""
+    post_history_instructions: str = ""
+    character_book: Book = Field(default_factory=Book)
+    creator_notes: str = ""
+    creator_notes_multilingual: dict[str, str] = Field(default_factory=dict)
+    creator: str = ""
+    character_version: str = ""
+    tags: Words = ()
+    source: Texts = ()
+    creation_date: str = ""
+    modification_date: str = ""

@@ -1,0 +1,94 @@
+"""The personas that a request may name."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from conversation.errors import InputError, suggestion
+from conversation.personas.files import from_json, is_persona_file, name_of, read_persona
+from conversation.personas.persona import Persona
+from conversation.settings import Limits
+
+_BUILT_IN = Path(__file__).parent / "builtin"
+_MOST_LISTED = 20
+
+log = logging.getLogger(__name__)
+
+
+class PersonaLibrary:
+    """Reads its files once, at the start: nothing in a request ever reaches the file system.
+
+    A persona goes by its file's name, and answers to the `name` inside too, in any letter case.
+    """
+
+    def __init__(self, default: str, directory: str | None, limits: Limits) -> None:
+        self._limits = limits
+        self._personas = {name_of(file): read_persona(file, Limits()) for file in _files_in(_BUILT_IN)}
+        self.problems: dict[str, str] = {}  # why a file of the directory was left out, by its name
+        if directory:
+            self._add_folder(Path(os.path.expanduser(directory)))  # noqa: PTH111 (Path's raises)
+        self.default_name = self._find(default) or self._add_file(default)
+        self.default = self.choose(self.default_name)
+
+    def names(self) -> list[str]:
+        """The default comes first."""
+        return sorted(self._personas, key=lambda name: (name != self.default_name, name))
+
+    def __contains__(self, name: str) -> bool:
+        """True for a broken file's name too, so that asking for it gives the reason and no stand-in."""
+        return self._find(name) is not None
+
+    def choose(self, asked: str | Mapping[str, Any] | None) -> Persona:
+        if asked is None:
+            return self.default
+        if isinstance(asked, Mapping):
+            return from_json(asked, "the request's `persona`", self._limits)
+        name = self._find(asked) if isinstance(asked, str) else None
+        if name is None:
+            known = ", ".join(self.names()[:_MOST_LISTED])
+            raise InputError(f"`persona` must be an object with `instructions`, or one of: {known}.")
+        if name not in self._personas:
+            raise InputError(self.problems[name])
+        return self._personas[name]
+
+    def _find(self, asked: str) -> str | None:
+        wanted = asked.strip().lower()
+        if wanted in self._personas or wanted in self.problems:
+            return wanted
+        return next((name for name, one in self._personas.items() if wanted == one.name.lower() != ""), None)
+
+    def _add_folder(self, folder: Path) -> None:
+        sources: dict[str, Path] = {}
+        for file in _files_in(folder):
+            name = name_of(file)
+            if first := sources.get(name):
+                log.warning("%s is not used, because %s has the same name.", file.name, first.name)
+                continue
+            sources[name] = file
+            try:
+                self._personas[name] = read_persona(file, self._limits)
+            except InputError as error:
+                self._personas.pop(name, None)
+                self.problems[name] = str(error)
+                log.warning("The persona '%s' was left out. %s", name, error)
+
+    def _add_file(self, path: str) -> str:
+        file = Path(os.path.expanduser(path))  # noqa: PTH111
+        if not os.path.exists(file):  # noqa: PTH110
+            raise InputError(
+                f"The setting `persona` is neither a file nor one of: {', '.join(sorted(self._personas))}."
+                + suggestion(path, self._personas)
+            )
+        self._personas[name_of(file)] = read_persona(file, self._limits)
+        return name_of(file)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Our TOML comes first, so that an imported card wins over the file that it came from."""
+    try:
+        files = [file for file in folder.iterdir() if is_persona_file(file)]
+    except OSError as error:
+        raise InputError(f"{folder} can't be read ({error.strerror}): check `persona_dir`.") from None
+    return sorted(files, key=lambda file: (file.suffix.lower() != ".toml", file.name))
