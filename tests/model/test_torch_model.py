@@ -1,0 +1,100 @@
+import dataclasses
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from conversation.kernels import reference
+from conversation.model.files import find_model
+from conversation.model.spec import spec_from_config
+from conversation.model.torch_model import TorchModel
+from conversation.model.weights import CheckpointWeights
+from tests.support.batches import Conversations, allocate_spoiled, relative_error
+from tests.support.checkpoints import tiny_model
+
+CPU = torch.device("cpu")
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+    "rope_theta": 10_000.0,
+}
+FAMILIES = {
+    "llama": ("llama", {}),
+    "tied head": ("llama", {"tie_word_embeddings": True}),
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "no shared keys": ("llama", {"num_key_value_heads": 4}),
+    "odd sizes": ("llama", {"hidden_size": 60, "num_attention_heads": 3, "num_key_value_heads": 1}),
+    "llama3 rope": ("llama", {"rope_scaling": LLAMA3_ROPE}),
+    "sliding window": ("mistral", {"sliding_window": 9}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {}),
+}
+
+
+def load(folder, quantize=False):
+    files = find_model(str(folder))
+    spec = spec_from_config(files.config)
+    weights = CheckpointWeights(files.fetch_weights(), spec, CPU, quantize)
+    return TorchModel(spec, weights, CPU, torch.float32, reference)
+
+
+def error_against_transformers(folder, model):
+    """Over a prefill, a chunk after a cached prefix beside a decode, and plain decodes."""
+    oracle = AutoModelForCausalLM.from_pretrained(folder)
+    chats = Conversations([41, 20, 3], model.spec.vocab_size)
+    allocate_spoiled(model, chats.pages)
+    got = [[], [], []]
+    for counts in ([19, 17, 0], [20, 1, 1], [1, 1, 1], [1, 1, 1]):
+        for rows, logits in zip(got, model.forward(chats.feed(counts)).split(counts), strict=True):
+            rows.append(logits)
+    expected = [oracle(torch.from_numpy(tokens)[None]).logits[0].detach() for tokens in chats.tokens]
+    return relative_error(torch.cat([torch.cat(rows) for rows in got]), torch.cat(expected))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_fp32_equals_transformers(tmp_path, name):
+    family, config = FAMILIES[name]
+    folder = tiny_model(tmp_path, family, **config)
+    assert error_against_transformers(folder, load(folder)) < 1e-4
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_int8_is_close_to_transformers(tmp_path, tied):
+    folder = tiny_model(tmp_path, tie_word_embeddings=tied)
+    model = load(folder, quantize=True)
+    assert 1e-4 < error_against_transformers(folder, model) < 0.06
+    assert model.weight_bytes < model.spec.parameters
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    model = load(tiny_model(tmp_path_factory.mktemp("llama")))
+    allocate_spoiled(model, 4)
+    return model
+
+
+def test_only_the_rows_asked_for_give_logits(model):
+    def logits(rows):
+        return model.forward(Conversations([20, 5], 256).feed([20, 5], rows))
+
+    assert relative_error(logits([3, 19, 24]), logits(None)[[3, 19, 24]]) < 1e-5
+
+
+def test_a_chunk_with_no_logits_is_stored_all_the_same(model):
+    chats = Conversations([20], 256, seed=1)
+    assert model.forward(chats.feed([19], [])).shape == (0, model.spec.vocab_size)
+    chunked = model.forward(chats.feed([1]))
+    assert relative_error(chunked, model.forward(Conversations([20], 256, seed=1).feed([20], [19]))) < 1e-5
+
+
+def test_negative_tokens_stand_for_sampled_ids(model):
+    batch = Conversations([1, 1, 1], 256).feed([1, 1, 1])
+    sampled = torch.tensor([batch.tokens[2], 7, batch.tokens[0]], dtype=torch.int64)
+    tokens = batch.tokens.copy()
+    tokens[[0, 2]] = -3, -1
+    assert torch.equal(
+        model.forward(dataclasses.replace(batch, tokens=tokens), sampled), model.forward(batch)
+    )
