@@ -1,0 +1,73 @@
+"""The fused engine: our own forward pass under continuous batching, with a paged KV cache."""
+
+from conversation.engine.drafts import StepCost
+from conversation.engine.interface import EngineOptions
+from conversation.engine.pages import PagePool, pages_for
+from conversation.engine.runner import Runner
+from conversation.engine.scheduler import Policy, Scheduler
+from conversation.engine.sizing import Capacity, plan_capacity
+from conversation.engine.thread import ThreadedEngine
+from conversation.errors import ModelError
+from conversation.kernels.operands import PAGE_TOKENS
+from conversation.model.device import dtype_name
+from conversation.model.interface import FusedModel
+from conversation.types import EngineInfo
+
+# On a GPU, a second row changes the kernels, and a draft keeps the host from working ahead.
+_GPU_COST = StepCost(several_rows=0.2, cheap_rows=16, cheap_row=0.01, further_row=0.02, drafting=0.15)
+_CPU_INT8_COST = StepCost(several_rows=0.0, cheap_rows=3, cheap_row=0.1, further_row=0.17)
+_CPU_FP32_COST = StepCost(several_rows=0.5, cheap_rows=3, cheap_row=0.2, further_row=0.15)
+
+
+class FusedEngine(ThreadedEngine):
+    """`overlap` lets the host work a step ahead of the device. It pays on a GPU, where it is the default."""
+
+    def __init__(
+        self,
+        model: FusedModel,
+        options: EngineOptions,
+        warnings: tuple[str, ...] = (),
+        *,
+        overlap: bool | None = None,
+    ) -> None:
+        spec, on_gpu = model.spec, model.device.type == "cuda"
+        token_bytes = model.page_bytes // PAGE_TOKENS
+        capacity = plan_capacity(model.device, token_bytes, spec.context_length, spec.vocab_size, options)
+        _check(capacity)
+        pool = PagePool(pages_for(capacity.tokens), pages_for(capacity.kept_tokens))
+        context_length = min(spec.context_length, pool.size * PAGE_TOKENS)
+        model.allocate(pool.size, capacity.max_batch)
+        info = EngineInfo(
+            engine="fused",
+            quantization=options.quantization,
+            dtype=dtype_name(model.dtype),
+            device=model.device.type,
+            context_length=context_length,
+            vocab_size=spec.vocab_size,
+            max_batch=capacity.max_batch,
+            weight_bytes=model.weight_bytes,
+            warnings=tuple(warnings),
+        )
+        scheduler = Scheduler(pool, _policy(on_gpu, capacity.max_batch, options))
+        super().__init__(info, Runner(model, scheduler, on_gpu if overlap is None else overlap))
+
+
+def _check(capacity: Capacity) -> None:
+    if capacity.tokens < PAGE_TOKENS:
+        raise ModelError("The model leaves no memory for its KV cache: choose a smaller `model`.")
+    if capacity.tokens > capacity.affordable_tokens:
+        raise ModelError(
+            f"A KV cache of {capacity.tokens} tokens doesn't fit in the free memory: "
+            f"set `cache_tokens` below {capacity.affordable_tokens}."
+        )
+
+
+def _policy(on_gpu: bool, max_batch: int, options: EngineOptions) -> Policy:
+    cpu_cost = _CPU_INT8_COST if options.quantization == "int8" else _CPU_FP32_COST
+    return Policy(
+        max_batch=max_batch,
+        chunk_tokens=2048 if on_gpu else 256,
+        shared_chunk_tokens=1024 if on_gpu else 64,
+        prefix_cache=options.prefix_cache,
+        draft_cost=(_GPU_COST if on_gpu else cpu_cost) if options.speculation else None,
+    )

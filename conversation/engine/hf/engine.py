@@ -1,0 +1,129 @@
+"""Jobs that were submitted together run as one batch, and batches take turns, a step each.
+
+Callers never share a batch: bitsandbytes rounds a row differently beside other rows, so one caller's reply
+would depend on who else was asking.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from conversation.engine import faults
+from conversation.engine.hf.decoding import decode
+from conversation.engine.hf.model import CausalModel
+from conversation.engine.hf.prefixes import PrefixStore
+from conversation.engine.interface import EngineOptions, EngineStats
+from conversation.engine.sequence import Sequence
+from conversation.engine.sizing import plan_capacity
+from conversation.engine.thread import ThreadedEngine
+from conversation.model.device import dtype_name, usable_cores
+from conversation.types import EngineInfo
+
+
+class TransformersEngine(ThreadedEngine):
+    def __init__(self, loaded: Any, context_length: int, options: EngineOptions) -> None:
+        torch.set_num_threads(options.threads or min(torch.get_num_threads(), usable_cores()))
+        model = CausalModel(loaded)
+        capacity = plan_capacity(model.device, model.token_bytes, context_length, model.vocab_size, options)
+        int8 = any(parameter.dtype == torch.int8 for parameter in loaded.parameters())
+        info = EngineInfo(
+            engine="transformers",
+            quantization="int8" if int8 else "none",
+            dtype=dtype_name(loaded.dtype),
+            device=model.device.type,
+            context_length=context_length,
+            vocab_size=model.vocab_size,
+            max_batch=options.max_batch or min(capacity.max_batch, 64),
+            weight_bytes=sum(parameter.nbytes for parameter in loaded.parameters()),
+            warnings=tuple(_warnings(loaded, model)),
+        )
+        # The running batches need the rest of the room, twice over while a cache grows.
+        kept_tokens = options.cache_tokens or max(
+            capacity.kept_tokens // 3, min(context_length, capacity.tokens)
+        )
+        prefixes = PrefixStore(kept_tokens if options.prefix_cache else 0)
+        super().__init__(info, _Worker(model, prefixes, info.max_batch))
+
+
+def _warnings(loaded: Any, model: CausalModel) -> Iterator[str]:
+    places = set(map(str, getattr(loaded, "hf_device_map", {}).values()))
+    if len(places) > 1 and places & {"cpu", "disk"}:
+        yield "Part of the model did not fit on the GPU, so replies are slow: use a larger GPU."
+    if not model.keeps_cache:
+        yield "This model keeps no cache on this version of transformers, so long replies are slow."
+
+
+@dataclass(eq=False)
+class _Group:
+    sequences: list[Sequence]
+    retry: bool = False  # it ran out of memory, and now gets the device to itself
+
+    @property
+    def size(self) -> int:
+        return sum(not sequence.done for sequence in self.sequences)
+
+
+class _Worker:
+    def __init__(self, model: CausalModel, prefixes: PrefixStore, max_batch: int) -> None:
+        self._model = model
+        self._prefixes = prefixes
+        self._max_batch = max_batch
+        self._waiting: deque[_Group] = deque()
+        self._running: dict[_Group, Iterator[None]] = {}
+        self._steps = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self._waiting)
+
+    def stats(self) -> EngineStats:
+        return EngineStats(running=sum(group.size for group in self._running.copy()), steps=self._steps)
+
+    def add(self, sequences: list[Sequence]) -> None:
+        alike: dict[int, list[Sequence]] = {}
+        for sequence in sequences:
+            alike.setdefault(0 if self._model.can_pad else len(sequence.tokens), []).append(sequence)
+        for batch in alike.values():
+            starts = range(0, len(batch), self._max_batch)
+            self._waiting.extend(_Group(batch[start : start + self._max_batch]) for start in starts)
+
+    def step(self) -> None:
+        while self._waiting and self._has_room_for(self._waiting[0]):
+            group = self._waiting.popleft()
+            if group.size:
+                self._running[group] = decode(self._model, self._prefixes, group.sequences)
+        if group := next(iter(self._running), None):
+            goes_on = self._advance(group)
+            steps = self._running.pop(group)
+            if goes_on:
+                self._running[group] = steps  # to the back of the line
+
+    def _has_room_for(self, group: _Group) -> bool:
+        if self._running and any(each.retry for each in (group, *self._running)):
+            return False
+        return sum(each.size for each in (group, *self._running)) <= self._max_batch
+
+    def _advance(self, group: _Group) -> bool:
+        try:
+            next(self._running[group])
+        except StopIteration:
+            return False
+        except Exception as error:
+            self._handle(error, group)
+        else:
+            self._steps += 1
+            return True
+        faults.recover_device()
+        return False
+
+    def _handle(self, error: Exception, group: _Group) -> None:
+        if faults.is_out_of_memory(error) and not group.retry:
+            self._prefixes.clear()
+            self._waiting.extendleft(_Group([each], retry=True) for each in reversed(group.sequences))
+            return
+        failure = faults.step_failure(error)
+        for sequence in group.sequences:
+            sequence.fail(failure)

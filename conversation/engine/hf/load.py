@@ -1,0 +1,129 @@
+"""Loads a model with transformers, in 8-bit through bitsandbytes unless told otherwise."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from torch import nn
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
+
+from conversation.engine.faults import is_out_of_memory
+from conversation.errors import ModelError
+from conversation.model.device import compute_dtype, free_memory, pick_device
+from conversation.model.files import ModelFiles
+
+_VERSION_4 = transformers.__version__.startswith("4.")
+_OUTLIER_THRESHOLD = 6.0  # LLM.int8()'s own, and transformers' default
+_CAST_NOTICE = "MatMul8bitLt: inputs will be cast"
+_CPU = torch.device("cpu")
+
+
+def load_model(files: ModelFiles, quantize: bool) -> Any:
+    device = pick_device()
+    dtype = compute_dtype(device)
+    saved_quantized = bool(getattr(files.config, "quantization_config", None))
+    with _loading(files.name):
+        spills = _check_fit(files, device, dtype, quantize or saved_quantized)
+        files.fetch_weights()
+        _silence_cast_notice()
+        if not quantize or saved_quantized:
+            return _from_pretrained(files, device, dtype)
+        if _VERSION_4 and device.type == "cpu":  # where it refuses to load in 8-bit
+            return _swap_in_int8(_from_pretrained(files, device, "auto")).float()
+        int8 = BitsAndBytesConfig(load_in_8bit=True, llm_int8_enable_fp32_cpu_offload=spills)
+        return _from_pretrained(files, device, dtype, quantization_config=int8)
+
+
+def _gpu_memory() -> int:
+    return sum(free_memory(torch.device("cuda", index)) for index in range(torch.cuda.device_count()))
+
+
+def _check_fit(files: ModelFiles, device: torch.device, dtype: torch.dtype, quantize: bool) -> bool:
+    """Sizes the model from its config, before any download. True if part of it must stay off the GPUs."""
+    with init_empty_weights():
+        outline = AutoModelForCausalLM.from_config(files.config, trust_remote_code=files.trust_remote_code)
+    outline.tie_weights()
+    linear = sum(layer.weight.numel() for _, layer in _quantizable(outline))
+    full_size = sum(parameter.numel() for parameter in outline.parameters()) * dtype.itemsize
+    size = full_size - linear * (dtype.itemsize - 1) if quantize else full_size
+    on_gpus = _gpu_memory() if device.type == "cuda" else 0
+    free = on_gpus + free_memory(_CPU)
+    if size > free:
+        cure = (
+            "choose a smaller `model`" if quantize else "set `quantization` to int8, choose a smaller `model`"
+        )
+        raise ModelError(
+            f"The model {files.name} needs {size / 1e9:.1f} GB of memory and {free / 1e9:.1f} GB is free: "
+            f"{cure}, or use a larger machine."
+        )
+    return size > 0.8 * on_gpus > 0  # accelerate leaves the rest of each GPU free
+
+
+def _from_pretrained(files: ModelFiles, device: torch.device, dtype: torch.dtype | str, **more: Any) -> Any:
+    model, report = AutoModelForCausalLM.from_pretrained(
+        files.folder,
+        device_map="auto" if device.type == "cuda" else "cpu",
+        trust_remote_code=files.trust_remote_code,
+        output_loading_info=True,
+        **{"torch_dtype" if _VERSION_4 else "dtype": dtype},
+        **more,
+    )
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
+        raise ModelError(f"The model {files.name} lacks the weight {missing[0]}: download it again.")
+    return model.eval()
+
+
+def _quantizable(model: Any) -> Iterator[tuple[str, Any]]:
+    head = model.get_output_embeddings()
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear | Conv1D) and layer is not head:
+            yield name, layer
+
+
+def _swap_in_int8(model: Any) -> Any:
+    from bitsandbytes.nn import Int8Params, Linear8bitLt  # slow to import, and only needed here
+
+    for name in [name for name, _ in _quantizable(model)]:
+        layer = model.get_submodule(name)
+        weight = layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data
+        outputs, inputs = weight.shape
+        int8 = Linear8bitLt(
+            inputs, outputs, has_fp16_weights=False, threshold=_OUTLIER_THRESHOLD, device="meta"
+        )
+        int8.weight = Int8Params(weight, requires_grad=False, has_fp16_weights=False).to(_CPU)
+        int8.bias = layer.bias
+        model.set_submodule(name, int8.eval())
+    return model
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith(_CAST_NOTICE)
+
+
+def _silence_cast_notice() -> None:
+    """bitsandbytes gives it on every matmul that is not in fp16: as a warning, or of late in its log."""
+    warnings.filterwarnings("ignore", message=_CAST_NOTICE)
+    logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_worth_logging)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:  # transformers, accelerate and safetensors have no common root
+        if is_out_of_memory(error):
+            raise ModelError(
+                f"The model {name} ran out of memory as it loaded: choose a smaller `model`."
+            ) from None
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:200].rstrip(".")
+        raise ModelError(
+            f"The model {name} can't be loaded as a causal language model ({cause}): mend it, or set `model`."
+        ) from error

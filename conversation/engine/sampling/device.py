@@ -1,0 +1,140 @@
+"""Sampling on a GPU, all rows at once. Nothing here waits for the device but `wait`."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from conversation.engine.sampling.rows import LOWEST_LOGPROB, Offsets, Pick, Row
+from conversation.types import Sampling
+
+_UNFILTERED = Sampling(temperature=1.0)
+_FIXED_POINT = 2.0**40
+
+
+class DevicePicks:
+    def __init__(self, logits: Tensor, rows: list[Row]) -> None:
+        self._rows = rows
+        edited = _edit(logits.clone(), rows) if any(row.edits_logits for row in rows) else logits
+        top, self.ids = edited.max(dim=1)
+        if any(row.draw is not None for row in rows):
+            self.ids = _sample(edited - top[:, None], rows, likeliest=self.ids)
+        # One fp32 table, which holds ids exactly, makes one copy to the host.
+        columns = [self.ids[:, None].float(), top[:, None]]
+        if asked := [row.logprobs for row in rows if row.logprobs is not None]:
+            columns += _logprobs(logits, self.ids, min(max(asked), logits.shape[1]))
+        self._table = torch.cat(columns, dim=1).to("cpu", non_blocking=True)
+        self._copied = torch.cuda.current_stream(logits.device).record_event() if logits.is_cuda else None
+
+    def wait(self) -> list[Pick]:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return [_read(values, row) for values, row in zip(self._table.tolist(), self._rows, strict=True)]
+
+
+def _read(values: list[float], row: Row) -> Pick:
+    token, finite = int(values[0]), math.isfinite(values[1])
+    if row.logprobs is None:
+        return Pick(token, finite)
+    logprob, *best = values[2:]
+    pairs = list(zip(map(int, best[: len(best) // 2]), best[len(best) // 2 :], strict=True))
+    return Pick(token, finite and math.isfinite(logprob), logprob, tuple(pairs[: row.logprobs]))
+
+
+def _logprobs(logits: Tensor, ids: Tensor, alternatives: int) -> list[Tensor]:
+    logprobs = logits.log_softmax(dim=1).clamp_(min=LOWEST_LOGPROB)
+    best = logprobs.topk(alternatives)
+    return [logprobs.gather(1, ids[:, None]), best.indices.float(), best.values]
+
+
+def _upload(array: NDArray[Any], beside: Tensor) -> Tensor:
+    """A copy from pageable memory would wait for the step that is running."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(beside.device, non_blocking=True) if beside.is_cuda else tensor
+
+
+def _edit(logits: Tensor, rows: list[Row]) -> Tensor:
+    _add(logits, {index: row.bias for index, row in enumerate(rows) if row.bias is not None})
+    if repeated := {index: row.repeated for index, row in enumerate(rows) if row.repeated is not None}:
+        places = _places(logits, repeated)
+        penalties = np.array([rows[index].sampling.repetition_penalty for index in repeated], np.float32)
+        penalty = _upload(penalties.repeat([len(ids) for ids in repeated.values()]), logits)
+        seen = logits.take(places)
+        logits.put_(places, torch.where(seen < 0, seen * penalty, seen / penalty))
+    _add(logits, {index: row.penalties for index, row in enumerate(rows) if row.penalties is not None})
+    for values, row in zip(logits, rows, strict=True):
+        if row.allowed is not None:
+            values.masked_fill_(_upload(~row.allowed, logits), -math.inf)
+    return logits
+
+
+def _add(logits: Tensor, offsets: dict[int, Offsets]) -> None:
+    if offsets:
+        places = _places(logits, {index: offset.ids for index, offset in offsets.items()})
+        amounts = _upload(np.concatenate([offset.amounts for offset in offsets.values()]), logits)
+        logits.put_(places, logits.take(places) + amounts)
+
+
+def _places(logits: Tensor, ids_by_row: dict[int, NDArray[np.int64]]) -> Tensor:
+    places = [index * logits.shape[1] + ids for index, ids in ids_by_row.items()]
+    return _upload(np.concatenate(places), logits)
+
+
+def _sample(scores: Tensor, rows: list[Row], likeliest: Tensor) -> Tensor:
+    """Each row's highest score is 0. Only the filters that some row asks for are run."""
+    vocab_size = scores.shape[1]
+    settings = [_UNFILTERED if row.draw is None else row.sampling for row in rows]
+    top_ks = [each.top_k if each.top_k < vocab_size else 0 for each in settings]
+    table = [
+        (
+            each.temperature,
+            top_k,
+            each.top_p,
+            each.min_p,
+            each.typical_p,
+            -1 if row.draw is None else row.draw,
+        )
+        for row, each, top_k in zip(rows, settings, top_ks, strict=True)
+    ]
+    columns = _upload(np.array(table, np.float32).T.copy(), scores)[:, :, None]
+    temperature, top_k, top_p, min_p, typical_p, draws = columns
+
+    scores /= temperature
+    if any(top_ks):
+        ranked = scores.topk(max(top_ks)).values
+        floor = ranked.gather(1, (top_k.long() - 1).clamp_(min=0))
+        scores.masked_fill_((scores < floor) & (top_k > 0), -math.inf)
+    if nuclei := [k for each, k in zip(settings, top_ks, strict=True) if each.top_p < 1]:
+        _keep_nucleus(scores, top_p, ranked if all(nuclei) else scores.sort(descending=True).values)
+    if any(each.min_p > 0 for each in settings):
+        scores.masked_fill_(scores < min_p.log(), -math.inf)
+    if any(each.typical_p < 1 for each in settings):
+        _keep_typical(scores, typical_p)
+    return torch.where(draws[:, 0] < 0, likeliest, _locate(scores, draws))
+
+
+def _keep_nucleus(scores: Tensor, top_p: Tensor, ranked: Tensor) -> None:
+    total = scores.exp().sum(dim=1, keepdim=True)
+    floor = ranked.gather(1, _reach(ranked.exp().cumsum(dim=1), top_p * total))
+    scores.masked_fill_(scores < floor.masked_fill_(top_p >= 1, -math.inf), -math.inf)
+
+
+def _keep_typical(scores: Tensor, typical_p: Tensor) -> None:
+    chances = scores.softmax(dim=1)
+    distances = (scores - (scores * chances).nansum(dim=1, keepdim=True)).abs_()
+    ranked, order = distances.sort()
+    farthest = ranked.gather(1, _reach(chances.gather(1, order).cumsum(dim=1), typical_p))
+    scores.masked_fill_(distances > farthest.masked_fill_(typical_p >= 1, math.inf), -math.inf)
+
+
+def _locate(scores: Tensor, draws: Tensor) -> Tensor:
+    """The token on which each draw falls. Integer sums repeat exactly, and never land on a weight of 0."""
+    sums = scores.exp_().mul_(_FIXED_POINT).cumsum(dim=1, dtype=torch.int64)
+    return _reach(sums, (draws.double() * sums[:, -1:]).long() + 1)[:, 0]
+
+
+def _reach(sums: Tensor, mass: Tensor) -> Tensor:
+    return torch.searchsorted(sums, mass).clamp_(max=sums.shape[1] - 1)

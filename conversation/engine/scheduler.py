@@ -1,0 +1,188 @@
+"""Decides which tokens each step runs, and which pages hold them. It knows nothing of tensors."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from conversation.engine.drafts import Drafter, StepCost, choose_drafts
+from conversation.engine.pages import PagePool, extend_keys, pages_for
+from conversation.engine.sequence import Sequence
+from conversation.kernels.operands import PAGE_TOKENS
+
+_MOST_DRAFTING = 8  # sequences; a larger batch has no idle arithmetic to spend on guesses
+
+
+@dataclass(frozen=True)
+class Policy:
+    max_batch: int
+    chunk_tokens: int  # of prompts, in one step
+    shared_chunk_tokens: int  # the same while others are decoding
+    prefix_cache: bool
+    draft_cost: StepCost | None  # None turns speculation off
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """A sequence and its place in the cache."""
+
+    sequence: Sequence
+    drafter: Drafter
+    pages: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)
+    published: int = 0  # pages
+    computed: int = 0  # tokens that are in the pages, or on their way there
+    awaited_row: int | None = None  # where its next token will be, among those that are being sampled
+
+    @property
+    def length(self) -> int:
+        return len(self.sequence.tokens) + (self.awaited_row is not None)
+
+    @property
+    def uncomputed(self) -> int:
+        return self.length - self.computed
+
+
+@dataclass(slots=True)
+class Chunk:
+    """An entry's share of a step: its tokens from `start` to `stop`, then a draft."""
+
+    entry: Entry
+    start: int
+    stop: int
+    samples: bool  # false in the middle of a prompt
+    draft: tuple[int, ...] = ()
+
+
+class Scheduler:
+    def __init__(self, pool: PagePool, policy: Policy) -> None:
+        self.pool = pool
+        self.policy = policy
+        self.waiting: deque[Entry] = deque()
+        self.running: list[Entry] = []  # oldest first
+        self.preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(Entry(sequence, Drafter(sequence.tokens)))
+
+    def drop_finished(self) -> None:
+        for entry in [entry for entry in self.running if entry.sequence.done]:
+            self._evict(entry)
+        if any(entry.sequence.done for entry in self.waiting):
+            self.waiting = deque(entry for entry in self.waiting if not entry.sequence.done)
+
+    def plan(self, most_tokens: int) -> list[Chunk]:
+        """A token for each decoding sequence, and then either prompts or drafts."""
+        preemptions = self.preemptions
+        self._grow()
+        if preemptions == self.preemptions:
+            self._admit()
+        ready = [entry for entry in self.running if self._wants_more(entry)]
+        chunks = [self._chunk(entry, 1) for entry in ready if entry.uncomputed == 1][:most_tokens]
+        if prompts := [entry for entry in ready if entry.uncomputed > 1]:
+            budget = self.policy.shared_chunk_tokens if chunks else self.policy.chunk_tokens
+            return chunks + self._prompt_chunks(prompts, min(budget, most_tokens - len(chunks)))
+        if all(entry.awaited_row is None for entry in ready):
+            self._add_drafts(chunks, most_tokens - len(chunks))
+        return chunks
+
+    def would_draft(self) -> bool:
+        """Whether the tokens known so far promise a draft that is worth a wait for the next one."""
+        return all(entry.uncomputed == 1 for entry in self.running) and any(self._drafts(self.running))
+
+    def publish(self, entry: Entry, tokens: int) -> None:
+        """Lets others find the pages of an entry's first tokens, now that they have given sound logits."""
+        full = min(tokens // PAGE_TOKENS, len(entry.pages))
+        if self.policy.prefix_cache and full > entry.published:
+            extend_keys(entry.keys, entry.sequence.tokens, entry.sequence.job.cache_salt)
+            for index in range(entry.published, full):
+                self.pool.publish(entry.pages[index], entry.keys[index])
+            entry.published = full
+
+    def _grow(self) -> None:
+        """Finds a page for each next token. The newest sequences give theirs up, and start again later."""
+        for entry in self.running:  # preemption only ever shortens the list from its end
+            if entry.length > len(entry.pages) * PAGE_TOKENS and self._wants_more(entry):
+                while entry.pages and not self.pool.available:
+                    self.waiting.appendleft(self._evict(self.running[-1]))
+                    self.preemptions += 1
+                if entry.pages:
+                    entry.pages += self.pool.take(1)
+
+    def _admit(self) -> None:
+        """In order of arrival. One whose next page another is filling waits for it, and keeps its seat."""
+        followers = []
+        while self.waiting and len(self.running) + len(followers) < self.policy.max_batch:
+            entry = self.waiting[0]
+            keys = self._reusable_keys(entry)
+            found = self.pool.find(keys)
+            if len(found) < len(keys) and self._is_coming(len(found), keys[len(found)]):
+                followers.append(self.waiting.popleft())
+            elif self._has_pages_for(entry, found):
+                self._start(self.waiting.popleft(), found)
+            else:
+                break
+        self.waiting.extendleft(reversed(followers))
+
+    def _reusable_keys(self, entry: Entry) -> list[bytes]:
+        if self.policy.prefix_cache:
+            extend_keys(entry.keys, entry.sequence.tokens, entry.sequence.job.cache_salt)
+        return entry.keys[: (entry.length - 1) // PAGE_TOKENS]  # the last token is run for its logits
+
+    def _is_coming(self, index: int, key: bytes) -> bool:
+        return any(
+            other.published <= index < min(len(other.keys), other.length // PAGE_TOKENS)
+            and other.keys[index] == key
+            for other in self.running
+        )
+
+    def _has_pages_for(self, entry: Entry, found: list[int]) -> bool:
+        """A page is left for each running sequence, or the newcomer would be preempted at once."""
+        needed = pages_for(entry.length) - len(found) + self.pool.count_idle(found)
+        return needed + len(self.running) <= self.pool.available
+
+    def _start(self, entry: Entry, found: list[int]) -> None:
+        self.pool.hold(found)
+        entry.pages = found + self.pool.take(pages_for(entry.length) - len(found))
+        entry.published, entry.computed = len(found), len(found) * PAGE_TOKENS
+        self.running.append(entry)
+        entry.sequence.start(entry.computed)
+
+    def _evict(self, entry: Entry) -> Entry:
+        self.running.remove(entry)
+        self.pool.release(entry.pages)
+        entry.pages, entry.published, entry.computed = [], 0, 0
+        return entry
+
+    def _prompt_chunks(self, prompts: list[Entry], budget: int) -> list[Chunk]:
+        """Shortest first, so that a long prompt holds up no short one. The oldest always gets a share."""
+        shares = {prompts[0]: min(budget // 4, prompts[0].uncomputed)}
+        budget -= shares[prompts[0]]
+        for entry in sorted(prompts, key=lambda entry: entry.uncomputed):
+            more = min(budget, entry.uncomputed - shares.setdefault(entry, 0))
+            shares[entry] += more
+            budget -= more
+        return [self._chunk(entry, share) for entry, share in shares.items() if share]
+
+    def _drafts(self, entries: list[Entry]) -> list[tuple[int, ...]]:
+        if self.policy.draft_cost is None or not 0 < len(entries) <= _MOST_DRAFTING:
+            return []
+        # A grammar says what is allowed one token at a time.
+        limits = [0 if entry.sequence.job.constraint else entry.sequence.room - 1 for entry in entries]
+        drafters = [(entry.drafter, limit) for entry, limit in zip(entries, limits, strict=True)]
+        return choose_drafts(drafters, self.policy.draft_cost)
+
+    def _add_drafts(self, chunks: list[Chunk], most_tokens: int) -> None:
+        for chunk, draft in zip(chunks, self._drafts([chunk.entry for chunk in chunks]), strict=False):
+            pages = chunk.entry.pages
+            room = (len(pages) + self.pool.available) * PAGE_TOKENS - chunk.stop
+            chunk.draft = draft[: min(room, most_tokens)]
+            most_tokens -= len(chunk.draft)
+            pages += self.pool.take(max(pages_for(chunk.stop + len(chunk.draft)) - len(pages), 0))
+
+    @staticmethod
+    def _wants_more(entry: Entry) -> bool:
+        """False while its last token is being sampled."""
+        return entry.sequence.room > (entry.awaited_row is not None)
+
+    @staticmethod
+    def _chunk(entry: Entry, tokens: int) -> Chunk:
+        return Chunk(entry, entry.computed, entry.computed + tokens, samples=tokens == entry.uncomputed)

@@ -1,0 +1,43 @@
+"""How large a KV cache and a batch the free memory allows."""
+
+from dataclasses import dataclass
+
+import torch
+
+from conversation.engine.interface import EngineOptions
+from conversation.model.device import free_memory
+
+_GIB = 2**30
+_SHORT_CHAT_TOKENS = 256
+_CPU_BATCH, _GPU_BATCH = 32, 128
+_CPU_KEPT_BYTES, _CPU_KEPT_TOKENS = 2 * _GIB, 32_768
+_GPU_ACTIVATION_BYTES = 3 * _GIB // 2
+_SAMPLER_BYTES_A_LOGIT = 48  # a sort's keys, indices and scratch, and the running sums
+
+
+@dataclass(frozen=True)
+class Capacity:
+    tokens: int
+    kept_tokens: int  # past this many, old tokens make way for new ones before more memory is touched
+    max_batch: int
+    affordable_tokens: int
+
+
+def plan_capacity(
+    device: torch.device, token_bytes: int, context_length: int, vocab_size: int, options: EngineOptions
+) -> Capacity:
+    free, token_bytes = free_memory(device), max(token_bytes, 1)
+    if device.type == "cuda":
+        most_rows = _GPU_BATCH
+        sampler = (options.max_batch or most_rows) * vocab_size * _SAMPLER_BYTES_A_LOGIT
+        spare = max(free * 9 // 10 - _GPU_ACTIVATION_BYTES - sampler, free // 4)
+        kept = tokens = min(spare // token_bytes, most_rows * context_length)
+    else:
+        # Other programs share this memory, and it is only committed once it is touched.
+        most_rows = _CPU_BATCH
+        kept = min(_CPU_KEPT_BYTES // token_bytes, _CPU_KEPT_TOKENS)
+        tokens = min(max(kept, context_length), free // 2 // token_bytes)
+    if options.cache_tokens:
+        kept = tokens = options.cache_tokens
+    max_batch = options.max_batch or max(min(tokens // _SHORT_CHAT_TOKENS, most_rows), 1)
+    return Capacity(tokens, min(kept, tokens), max_batch, free // token_bytes)
