@@ -25,15 +25,15 @@ class Limits(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 
-    max_request_bytes: int = Field(8 * MIB, gt=0, description="Largest request")
-    max_messages: int = Field(20_000, gt=0, description="Most messages in a conversation")
-    max_conversations: int = Field(64, gt=0, description="Most conversations in one request")
-    max_samples: int = Field(32, gt=0, description="Most samples of one prompt")
-    max_stop_strings: int = Field(16, gt=0, description="Most stop strings")
-    max_stop_length: int = Field(256, gt=0, description="Longest stop string, in characters")
-    max_json_depth: int = Field(64, gt=0, description="Deepest JSON")
-    max_persona_bytes: int = Field(20 * MIB, gt=0, description="Largest persona file")
-    max_persona_text_bytes: int = Field(MIB, gt=0, description="Most text in a persona")
+    max_request_bytes: int = Field(default=8 * MIB, gt=0, description="Largest request")
+    max_messages: int = Field(default=20_000, gt=0, description="Most messages in a conversation")
+    max_conversations: int = Field(default=64, gt=0, description="Most conversations in one request")
+    max_samples: int = Field(default=32, gt=0, description="Most samples of one prompt")
+    max_stop_strings: int = Field(default=16, gt=0, description="Most stop strings")
+    max_stop_length: int = Field(default=256, gt=0, description="Longest stop string, in characters")
+    max_json_depth: int = Field(default=64, gt=0, description="Deepest JSON")
+    max_persona_bytes: int = Field(default=20 * MIB, gt=0, description="Largest persona file")
+    max_persona_text_bytes: int = Field(default=MIB, gt=0, description="Most text in a persona")
 
 
 class Settings(Limits):
@@ -48,7 +48,9 @@ class Settings(Limits):
     persona_dir: str | None = Field(None, description="A folder of more personas")
     history_tokens: int | None = Field(None, ge=0, description="Most tokens for earlier turns")
     recall_tokens: int | None = Field(None, ge=0, description="Most of those for recalled turns; 0 is off")
-    max_new_tokens: int = Field(140, gt=0, description="Longest reply, unless a request says otherwise")
+    max_new_tokens: int = Field(
+        default=140, gt=0, description="Longest reply, unless a request says otherwise"
+    )
     care: Literal["on", "off"] = Field("on", description="Crisis handling")
     care_region: str | None = Field(None, description="Country code of the crisis line to give")
     care_model: str | None = Field(None, description="Hub id or folder of a copy of care's encoder")

@@ -5,9 +5,14 @@ from typing import Annotated
 import typer
 
 from conversation import __version__
+from conversation.cli import ask, chat, personas
 
 # Plain tracebacks: typer's own can show local variables, which hold users' text and tokens.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(chat.chat)
+app.command()(ask.ask)
+app.command()(ask.prompt)
+app.command()(personas.personas)
 
 
 def _print_version(asked: bool) -> None:

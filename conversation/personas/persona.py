@@ -52,14 +52,14 @@ class Example(Table):
 
 
 class PersonaSampling(Table):
-    temperature: Number | None = Field(None, ge=0)
-    top_p: Number | None = Field(None, ge=0, le=1)
+    temperature: Number | None = Field(default=None, ge=0)
+    top_p: Number | None = Field(default=None, ge=0, le=1)
     top_k: Count | None = None
-    min_p: Number | None = Field(None, ge=0, le=1)
-    typical_p: Number | None = Field(None, gt=0, le=1)
-    repetition_penalty: Number | None = Field(None, gt=0)
-    frequency_penalty: Number | None = Field(None, ge=-2, le=2)
-    presence_penalty: Number | None = Field(None, ge=-2, le=2)
+    min_p: Number | None = Field(default=None, ge=0, le=1)
+    typical_p: Number | None = Field(default=None, gt=0, le=1)
+    repetition_penalty: Number | None = Field(default=None, gt=0)
+    frequency_penalty: Number | None = Field(default=None, ge=-2, le=2)
+    presence_penalty: Number | None = Field(default=None, ge=-2, le=2)
     seed: Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_no_boolean)] | None = None
 
 
@@ -79,7 +79,7 @@ class LoreEntry(Table):
     position: Annotated[Literal["before", "after"], BeforeValidator(_lowered)] = "after"
     depth: Count | None = None
     after_replies: Count = 0
-    every_replies: Count = Field(1, gt=0)
+    every_replies: Count = Field(default=1, gt=0)
     greeting: Count | None = None
     repeat: Annotated[Literal["when_mentioned", "always", "never"], BeforeValidator(_lowered)] = (
         "when_mentioned"
@@ -106,7 +106,7 @@ class Persona(Table):
     alternate_greetings: Texts = ()
     stop: Texts = ()
     stop_on_labels: bool = True
-    max_new_tokens: Count | None = Field(None, gt=0)
+    max_new_tokens: Count | None = Field(default=None, gt=0)
     lore_depth: Count = 2
     lore_tokens: Count = 1024
     lore_recursive: bool = False

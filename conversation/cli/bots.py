@@ -1,0 +1,78 @@
+"""What the terminal talks to: a model in this process, or a bot behind a URL."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from conversation.cli.loading import load_chat
+from conversation.cli.terminal import remark, show_logged_warnings
+from conversation.client import Client
+from conversation.errors import InputError
+from conversation.personas import Persona, PersonaLibrary
+from conversation.protocols import endpoint
+from conversation.saved_chats import as_json
+from conversation.settings import Settings
+from conversation.types import Delta, Message
+
+Result = Mapping[str, Any]
+
+
+class Bot(Protocol):
+    def answer(self, messages: Sequence[Message], write: Callable[[str], None]) -> Result:
+        """Passes the reply to `write` as it comes, and returns the handler's result."""
+
+    def close(self) -> None: ...
+
+
+class LocalBot:
+    def __init__(self, settings: Settings, parameters: Mapping[str, Any]) -> None:
+        self._settings, self._parameters = settings, parameters
+        self._call([Message("user", "Hello")])  # a wrong flag is refused before the model loads
+        self._chat = load_chat(settings, load_engine=not parameters.get("dry_run"))
+
+    def answer(self, messages: Sequence[Message], write: Callable[[str], None]) -> Result:
+        call, replies = self._call(messages), []
+        with self._chat.start(call.requests) as generation:
+            for event in generation:
+                if isinstance(event, Delta):
+                    write(event.text)
+                else:
+                    replies.append(event)
+        return endpoint.render(call, replies, self._chat.info)[0]
+
+    def close(self) -> None:
+        self._chat.close()
+
+    def _call(self, messages: Sequence[Message]) -> endpoint.EndpointCall:
+        payload = {"inputs": list(map(as_json, messages)), "parameters": self._parameters}
+        return endpoint.parse(payload, self._settings)
+
+
+class RemoteBot:
+    def __init__(self, url: str, token: str | None, parameters: Mapping[str, Any]) -> None:
+        self._client = Client(url, token, on_wait=self._waiting, **parameters)
+        self._said_waiting = False
+
+    def answer(self, messages: Sequence[Message], write: Callable[[str], None]) -> Result:
+        self._client.history, self._said_waiting = list(map(as_json, messages[:-1])), False
+        for text in self._client.stream(messages[-1].content):
+            write(text)
+        return self._client.last
+
+    def close(self) -> None:
+        """No connection stays open between replies."""
+
+    def _waiting(self, seconds: float) -> None:
+        if not self._said_waiting:
+            remark("Waiting for the bot, which may be waking up. Ctrl-C gives up.")
+        self._said_waiting = True
+
+
+def local_persona(settings: Settings, saved: str | None) -> tuple[str, Persona]:
+    """The persona of the settings if one was asked for, or else the one that a saved chat names."""
+    show_logged_warnings()
+    library = PersonaLibrary(settings.persona, settings.persona_dir, settings)
+    if saved is None or "persona" in settings.model_fields_set:
+        return library.default_name, library.default
+    if saved not in library:
+        raise InputError("The saved chat's persona is not known here: give its file with --persona.")
+    return saved, library.choose(saved)
