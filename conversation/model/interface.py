@@ -12,6 +12,8 @@ from conversation.model.spec import ModelSpec
 class Weights(Protocol):
     """Tensors by their checkpoint names, less `.weight`. Each is read when asked for, onto the device."""
 
+    quantized: bool
+
     def linear(self, *names: str) -> Linear:
         """These layers' rows, one after another, in int8 unless quantisation is off."""
 

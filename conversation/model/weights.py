@@ -38,7 +38,7 @@ class CheckpointWeights:
     ) -> None:
         self._shapes = spec.shapes()
         self._device = device
-        self._quantize = quantize
+        self.quantized = quantize
         self._progress = progress
         self._read: set[str] = set()
         self._files: dict[str, Path] = {}
@@ -68,9 +68,9 @@ class CheckpointWeights:
 
     def linear(self, *names: str) -> Linear:
         rows, inputs = sum(self._shapes[name][0] for name in names), self._shapes[names[0]][1]
-        dtype = torch.int8 if self._quantize else compute_dtype(self._device)
+        dtype = torch.int8 if self.quantized else compute_dtype(self._device)
         weight = torch.empty(rows, inputs, dtype=dtype, device=self._device)
-        scale = torch.empty(rows, device=self._device) if self._quantize else None
+        scale = torch.empty(rows, device=self._device) if self.quantized else None
         row = 0
         for block in (block for name in names for block in self._blocks(name)):
             end = row + len(block.weight)
@@ -124,11 +124,11 @@ class RandomWeights:
     def __init__(self, spec: ModelSpec, device: torch.device, quantize: bool = True) -> None:
         self._shapes = spec.shapes()
         self._device = device
-        self._quantize = quantize
+        self.quantized = quantize
 
     def linear(self, *names: str) -> Linear:
         weight = torch.cat([self.tensor(name, torch.float32) for name in names])
-        return quantize(weight) if self._quantize else Linear(weight.to(compute_dtype(self._device)))
+        return quantize(weight) if self.quantized else Linear(weight.to(compute_dtype(self._device)))
 
     def tensor(self, name: str, dtype: torch.dtype) -> Tensor:
         shape = self._shapes[name]

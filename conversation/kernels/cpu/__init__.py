@@ -1,0 +1,1 @@
+"""The int8 forward pass for CPUs, compiled by numba: one call a step, on a crew of threads."""

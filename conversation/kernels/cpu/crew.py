@@ -1,0 +1,144 @@
+"""Threads that share a step. All run the same function, and claim each stage's tasks until none is left.
+
+Nobody waits for a thread, only for claimed tasks, so a late or descheduled thread holds up no one.
+"""
+
+import contextlib
+import ctypes
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import llvmlite.binding
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numpy.typing import NDArray
+
+from conversation.kernels.cpu.compiling import inlined, kernel, target_has
+from conversation.kernels.cpu.lanes import call, instruction
+
+_CLAIMED, _FINISHED = 0, 16  # on cache lines of their own
+_STAGE_START, _STAGE_END, _ITEMS, _TASK, _HOLDS_TASK = range(5)
+_SPINS_BEFORE_YIELDING = 200
+# Several tasks a thread, so that fast cores can take over from slow ones.
+_TASKS_PER_THREAD = 4
+
+if sys.platform == "win32":
+    _os_yield = ctypes.windll.kernel32.SwitchToThread
+else:
+    _os_yield = ctypes.CDLL(None).sched_yield
+llvmlite.binding.add_symbol("conversation_yield", ctypes.cast(_os_yield, ctypes.c_void_p).value)
+
+
+class Member(NamedTuple):
+    """One thread's view of a step."""
+
+    counts: NDArray[np.int64]  # shared: tasks claimed and finished since the step began
+    own: NDArray[np.int64]
+    number: int
+    threads: int
+
+
+class Crew:
+    """The calling thread, and helpers that sleep between steps."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(threads - 1)]
+        for inbox in self._inboxes:
+            threading.Thread(target=_serve, args=(inbox,), name="conversation-kernels", daemon=True).start()
+            weakref.finalize(self, inbox.put, None)
+
+    def run(self, function: Callable[..., Any], *operands: Any) -> None:
+        """Returns when every task of `function(member, *operands)` is finished."""
+        counts = np.zeros(2 * _FINISHED, np.int64)
+        first, *others = (
+            Member(counts, np.zeros(16, np.int64), n, self.threads) for n in range(self.threads)
+        )
+        for inbox, member in zip(self._inboxes, others, strict=True):
+            inbox.put((function, member, *operands))
+        function(first, *operands)
+
+
+def _serve(inbox: SimpleQueue[Any]) -> None:
+    while work := inbox.get():
+        # An error can only come of compiling, and the calling thread raises the same one.
+        with contextlib.suppress(Exception):
+            work[0](*work[1:])
+        del work  # or a sleeping helper would keep the model alive
+
+
+@instruction(types.int64)
+def _read(builder: Any, count: Any) -> Any:
+    return builder.load_atomic(count, "acquire", 8, typ=ir.IntType(64))
+
+
+@instruction(types.none)
+def _increment(builder: Any, count: Any) -> None:
+    builder.atomic_rmw("add", count, ir.IntType(64)(1), "acq_rel")
+
+
+@instruction(types.boolean)
+def _increment_from(builder: Any, count: Any, expected: Any) -> Any:
+    following = builder.add(expected, expected.type(1))
+    return builder.extract_value(builder.cmpxchg(count, expected, following, "acq_rel", "acquire"), 1)
+
+
+@instruction(types.none)
+def _pause(builder: Any) -> None:
+    if target_has("sse2"):
+        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+
+@instruction(types.none)
+def _yield(builder: Any) -> None:
+    call(builder, "conversation_yield", ir.IntType(32))
+
+
+@inlined
+def begin(member: Member, items: int) -> None:
+    """Opens a stage of so many independent items, which cost about the same."""
+    begin_in(member, items, min(items, member.threads * _TASKS_PER_THREAD))
+
+
+@inlined
+def begin_in(member: Member, items: int, tasks: int) -> None:
+    member.own[_STAGE_START] = member.own[_STAGE_END]
+    member.own[_STAGE_END] += tasks
+    member.own[_ITEMS] = items
+
+
+@inlined
+def claimed(member: Member) -> range:
+    """The items of the task that this thread holds."""
+    own = member.own
+    task, tasks, items = own[_TASK] - own[_STAGE_START], own[_STAGE_END] - own[_STAGE_START], own[_ITEMS]
+    return range(items * task // tasks, items * (task + 1) // tasks)
+
+
+@kernel
+def claim(member: Member) -> bool:
+    """Finishes this thread's task and takes another. False comes only once the whole stage is finished."""
+    counts, own = member.counts, member.own
+    if own[_HOLDS_TASK]:
+        _increment(counts, (_FINISHED,))
+    own[_HOLDS_TASK] = 0
+    while True:
+        own[_TASK] = _read(counts, (_CLAIMED,))
+        if own[_TASK] >= own[_STAGE_END]:
+            break
+        if _increment_from(counts, (_CLAIMED,), own[_TASK]):
+            own[_HOLDS_TASK] = 1
+            return True
+    spins = 0
+    while _read(counts, (_FINISHED,)) < own[_STAGE_END]:
+        spins += 1
+        if spins < _SPINS_BEFORE_YIELDING:
+            _pause()
+        else:
+            _yield()
+    return False

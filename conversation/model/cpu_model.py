@@ -1,0 +1,123 @@
+"""The fused int8 model on a CPU: packs the weights for the compiled step, and lays out each batch."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from conversation.kernels.cpu.attention import TILE_QUERIES, Heads, Rows
+from conversation.kernels.cpu.buffers import Float32s, Matrix, Pages, Rounded, padded
+from conversation.kernels.cpu.crew import Crew
+from conversation.kernels.cpu.step import Network, Work, step
+from conversation.kernels.operands import PAGE_TOKENS, Batch, Ints
+from conversation.model.interface import Weights
+from conversation.model.spec import ModelSpec
+
+
+class CpuModel:
+    device = torch.device("cpu")
+    dtype = torch.float32
+
+    def __init__(self, spec: ModelSpec, weights: Weights, threads: int) -> None:
+        self.spec = spec
+        self._embedding = _table(spec, weights, "model.embed_tokens")
+        head = self._embedding if spec.tied_head else _table(spec, weights, "lm_head")
+        self._network = net = _network(spec, weights, head)
+        self._crew = Crew(threads)
+        self.weight_bytes = sum(
+            m.panels.nbytes for m in (net.qkv, net.attention_out, net.gate_up, net.down, head)
+        )
+        self.allocate(1, 1)
+        self.page_bytes = sum(array.nbytes for array in self._pages)
+
+    def allocate(self, pages: int, max_batch: int) -> None:
+        self._pages = Pages.empty(pages, self.spec.layers, self.spec.kv_heads, self.spec.head_width)
+
+    def forward(self, batch: Batch, sampled: Tensor | None = None) -> Tensor:
+        tokens = batch.tokens
+        if sampled is not None:
+            tokens = np.where(tokens < 0, sampled.numpy()[np.maximum(-1 - tokens, 0)], tokens)
+        sequences = np.repeat(np.arange(len(batch.starts) - 1), np.diff(batch.starts))
+        rows = Rows(*map(_int32, (batch.positions, sequences, batch.starts, batch.page_table)))
+        self._check(tokens, rows)
+        work = self._work(tokens, batch)
+        self._crew.run(step, self._network, self._pages, rows, work)
+        return torch.from_numpy(work.logits[:, : self.spec.vocab_size])
+
+    def _check(self, tokens: Ints, rows: Rows) -> None:
+        """The kernels check no bounds, so a fault here would corrupt memory instead of raising."""
+        reach = min(self.spec.context_length, rows.page_table.shape[1] * PAGE_TOKENS)
+        for name, values, end in (
+            ("token", tokens, self.spec.vocab_size),
+            ("position", rows.positions, reach),
+            ("page", rows.page_table, len(self._pages.keys)),
+        ):
+            if values.min() < 0 or values.max() >= end:
+                raise IndexError(f"A {name} of this batch is outside 0 to {end - 1}.")
+
+    def _work(self, tokens: Ints, batch: Batch) -> Work:
+        net, count = self._network, len(tokens)
+        query_width = self.spec.heads * self.spec.head_width
+        reach = max(batch.page_table.shape[1] * PAGE_TOKENS, padded(self.spec.head_width))
+        return Work(
+            all_rows=np.arange(count, dtype=np.int32),
+            logit_rows=_int32(batch.logit_rows),
+            hidden=self._embedding.rows(tokens),
+            normed=_outputs(count, net.down),
+            qkv=_outputs(count, net.qkv),
+            attended=np.zeros((count, padded(query_width)), np.float32),
+            gate_up=_outputs(count, net.gate_up),
+            rounded=Rounded.empty(count, max(self.spec.width, self.spec.mlp_width, query_width)),
+            scratch=np.zeros((self._crew.threads, 2 * TILE_QUERIES + 1, reach), np.float32),
+            logits=_outputs(len(batch.logit_rows), net.head),
+        )
+
+
+def _int32(values: np.ndarray) -> Ints:
+    # Any other type or layout would compile the step again.
+    return np.require(values, np.int32, "CAW")
+
+
+def _outputs(rows: int, matrix: Matrix) -> Float32s:
+    return np.empty((rows, matrix.scale.shape[1]), np.float32)
+
+
+def _table(spec: ModelSpec, weights: Weights, name: str) -> Matrix:
+    table = Matrix.empty(1, spec.vocab_size, spec.width)
+    table.fill(0, weights.linear(name))
+    return table
+
+
+def _network(spec: ModelSpec, weights: Weights, head: Matrix) -> Network:
+    query_width, key_width = spec.heads * spec.head_width, spec.kv_heads * spec.head_width
+    qkv = Matrix.empty(spec.layers, query_width + 2 * key_width, spec.width)
+    attention_out = Matrix.empty(spec.layers, spec.width, query_width)
+    gate_up = Matrix.empty(spec.layers, 2 * padded(spec.mlp_width), spec.width)
+    down = Matrix.empty(spec.layers, spec.width, spec.mlp_width)
+    norms, head_norms = [], []
+    for n in range(spec.layers):
+        layer = f"model.layers.{n}"
+        qkv.fill(n, weights.linear(*(f"{layer}.self_attn.{kind}_proj" for kind in "qkv")))
+        attention_out.fill(n, weights.linear(f"{layer}.self_attn.o_proj"))
+        gate_up.fill(n, weights.linear(f"{layer}.mlp.gate_proj"))
+        gate_up.fill(n, weights.linear(f"{layer}.mlp.up_proj"), padded(spec.mlp_width))
+        down.fill(n, weights.linear(f"{layer}.mlp.down_proj"))
+        norms += [f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]
+        head_norms += [f"{layer}.self_attn.{kind}_norm" for kind in "qk" if spec.qk_norm]
+    heads = Heads(
+        queries=spec.heads,
+        keys=spec.kv_heads,
+        width=spec.head_width,
+        window=spec.sliding_window or spec.context_length,
+        eps=float(spec.norm_eps),
+        gains=_gains(weights, head_norms, spec.head_width).reshape(-1, 2, padded(spec.head_width)),
+        rotations=spec.rotations().numpy(),
+    )
+    gains = _gains(weights, [*norms, "model.norm"], spec.width)
+    return Network(spec.width, heads, gains, qkv, attention_out, gate_up, down, head)
+
+
+def _gains(weights: Weights, names: list[str], width: int) -> Float32s:
+    gains = np.zeros((len(names), padded(width)), np.float32)
+    for row, name in zip(gains, names, strict=True):
+        row[:width] = weights.tensor(name, torch.float32).numpy()
+    return gains
