@@ -91,6 +91,13 @@ def load_settings(path: str | os.PathLike[str] | None = "", /, **arguments: Any)
     return Settings(**values)
 
 
+def bundled_settings(folder: Path) -> Settings:
+    """As another machine will read them: from the folder alone, whatever our environment says."""
+    folder = folder.resolve()
+    values = _from_file(folder)
+    return Settings(**(values if "model" in values else values | {"model": _model_at(str(folder), folder)}))
+
+
 def _model_at(path: str, folder: Path | None) -> str:
     if folder is None:
         return path or DEFAULT_MODEL
