@@ -98,7 +98,7 @@ class Client:
                 # After a timeout the bot may still be working on the request.
                 if reconnects > _RECONNECTS or not isinstance(cause, ConnectionError):
                     raise ServiceError(
-                        f"{self.url} does not answer ({_cause(cause)}): check the address, and that the bot runs."
+                        f"{self.url} does not answer ({_cause(cause)}): check the address."
                     ) from None
             if self._on_wait:
                 self._on_wait(pause)

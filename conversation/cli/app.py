@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from conversation import __version__
-from conversation.cli import ask, chat, personas
+from conversation.cli import ask, bundle, chat, check, deploy, endpoint, personas, replay
 
 # Plain tracebacks: typer's own can show local variables, which hold users' text and tokens.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -13,6 +13,11 @@ app.command()(chat.chat)
 app.command()(ask.ask)
 app.command()(ask.prompt)
 app.command()(personas.personas)
+app.command()(replay.replay)
+app.command()(bundle.bundle)
+app.command()(check.check)
+app.command()(deploy.deploy)
+app.add_typer(endpoint.commands, name="endpoint")
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,148 @@
+"""`conversation deploy`."""
+
+import json
+import os
+import re
+import shlex
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from conversation.cli.bundle import WeightsFlag
+from conversation.cli.endpoint import NamespaceFlag, YesFlag, confirm
+from conversation.cli.options import with_settings
+from conversation.cli.terminal import out, printable, remark, warn
+from conversation.errors import InputError
+from conversation.settings import Settings, load_settings
+
+if TYPE_CHECKING:
+    from conversation.deploy.plan import Plan, Wishes
+
+_FIRST_MESSAGE = "Hello! What can you help me with?"
+
+
+@with_settings
+def deploy(
+    settings: Settings,
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[DIR]", help="A bundle; without one, the settings are bundled")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The endpoint's name (the folder's or persona's)")] = None,
+    repo: Annotated[str | None, typer.Option(help="The Hub repo for the bundle (the same name)")] = None,
+    namespace: NamespaceFlag = None,
+    public: Annotated[bool, typer.Option("--public", help="Let anyone read the repo")] = False,
+    instance: Annotated[str | None, typer.Option(help="Such as nvidia-l4 (the cheapest that fits)")] = None,
+    region: Annotated[Literal["us", "eu"] | None, typer.Option(help="Where a new endpoint runs")] = None,
+    min_replicas: Annotated[int | None, typer.Option(min=0, help="0 scales to zero (0)")] = None,
+    max_replicas: Annotated[int | None, typer.Option(min=1, help="Most replicas (1)")] = None,
+    idle_minutes: Annotated[int | None, typer.Option(min=1, help="Before it scales to zero (15)")] = None,
+    mode: Annotated[
+        Literal["handler", "server"] | None, typer.Option(help="The default image, or our server (handler)")
+    ] = None,
+    image: Annotated[str | None, typer.Option(help="The server's container image")] = None,
+    secret: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A variable of this shell to give the endpoint")
+    ] = None,
+    weights: WeightsFlag = "hub",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and send nothing")] = False,
+    yes: YesFlag = False,
+) -> None:
+    """Upload a bundle, and create or update its Inference Endpoint."""
+    from conversation.deploy.bundle import write_bundle
+    from conversation.deploy.hub import hub_token
+    from conversation.deploy.plan import Wishes
+
+    if folder and (settings != load_settings() or weights != "hub"):
+        raise InputError(
+            "A bundle has its own settings and weights: give those flags to `conversation bundle`."
+        )
+    wishes = Wishes(
+        name=name or _as_name(folder.resolve().name if folder else Path(settings.persona).stem),
+        repo=repo,
+        public=public,
+        instance=instance,
+        region=region,
+        min_replicas=min_replicas,
+        max_replicas=max_replicas,
+        idle_minutes=idle_minutes,
+        mode=mode,
+        image=image,
+        secrets=secret or (),
+    )
+    if not dry_run:
+        hub_token()  # now, rather than after a long bundling
+    with TemporaryDirectory() as scratch:
+        if folder is None:
+            for note in write_bundle(folder := Path(scratch), settings, weights).notes:
+                warn(note)
+        if dry_run:
+            _show_dry_run(folder, wishes, namespace)
+        else:
+            _launch(folder, wishes, namespace, yes)
+
+
+def _as_name(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower())[:32].strip("-")
+
+
+def _show_dry_run(folder: Path, wishes: "Wishes", namespace: str | None) -> None:
+    from conversation.deploy.check import inspect_bundle
+    from conversation.deploy.hardware import LISTED, LISTED_ON, footprint
+    from conversation.deploy.plan import make_plan
+
+    plan = make_plan(wishes, namespace or "<you>", footprint(inspect_bundle(folder)), LISTED)
+    _show(plan, folder, wishes.public)
+    out.print(f"A dry run: nothing was sent. It assumes a new endpoint, and prices on {LISTED_ON}.")
+
+
+def _launch(folder: Path, wishes: "Wishes", namespace: str | None, yes: bool) -> None:
+    from conversation.client import Client
+    from conversation.deploy.check import inspect_bundle
+    from conversation.deploy.hardware import footprint
+    from conversation.deploy.hub import Account
+    from conversation.deploy.launch import Launch
+
+    model = footprint(inspect_bundle(folder))
+    account = Account(namespace)
+    launch = Launch(account, wishes, model)
+    _show(launch.plan, folder, launch.public)
+    confirm("Go ahead?", yes)
+    url = str(launch.run(folder, remark).url)
+    out.print(f"It is at {url}\n> {_FIRST_MESSAGE}")
+    out.print(printable(Client(url, account.token).send(_FIRST_MESSAGE)))
+    out.print(f"\n{_curl(url)}\n\nOr: conversation chat --url {url}")
+
+
+def _show(plan: "Plan", folder: Path, public: bool) -> None:
+    from conversation.deploy.folder import files_in
+
+    sizes = [file.stat().st_size for file in files_in(folder).values()]
+    action = "create" if plan.existing is None else "update"
+    resumed = ", and resume it" if plan.existing and plan.existing.status == "paused" else ""
+    rows = {
+        "Upload": f"{len(sizes)} files, {sum(sizes) / 1e6:,.1f} MB",
+        "Repo": f"{plan.repo} ({'public' if public else 'private'})",
+        "Endpoint": f"{action} {plan.name}{resumed}; callers need a Hub token",
+        "Image": plan.image or "the default one: one request at a time, no streaming",
+        "Instance": plan.instance.name + (f" in {plan.region}" if plan.region else ""),
+        "Replicas": plan.scaling,
+        "Secrets": ", ".join(plan.secrets),
+        "Price": plan.price,
+    }
+    for label, value in rows.items():
+        if value:
+            out.print(f"{label:9} {value}")
+
+
+def _curl(url: str) -> str:
+    """It names the token, and never holds it."""
+    from huggingface_hub.constants import HF_TOKEN_PATH
+
+    token = "$HF_TOKEN" if os.environ.get("HF_TOKEN") else f"$(cat {shlex.quote(HF_TOKEN_PATH)})"
+    return (
+        f'curl {shlex.quote(url)} -H "Authorization: Bearer {token}" \\\n'
+        "  -H 'Content-Type: application/json' -H 'X-Scale-Up-Timeout: 600' \\\n"
+        f"  -d {shlex.quote(json.dumps({'inputs': _FIRST_MESSAGE}))}"
+    )

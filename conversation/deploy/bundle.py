@@ -1,0 +1,125 @@
+"""Writes the repo that Inference Endpoints loads."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+from conversation import care
+from conversation.deploy import card, folder, weights
+from conversation.deploy.check import check_settings
+from conversation.errors import InputError
+from conversation.model.files import ModelFiles, find_model
+from conversation.personas.files import is_persona_file
+from conversation.settings import SETTINGS_FILE, SETTINGS_FORMAT, Settings
+
+Weights = Literal["hub", "copy", "int8"]
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries here what a checkout has at its top: see force-include in pyproject.toml.
+_CARRIED = _PACKAGE / "deploy" / "carried"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    settings: dict[str, Any]  # as written
+    notes: tuple[str, ...]
+
+
+def write_bundle(target: Path, settings: Settings, kind: Weights = "hub", force: bool = False) -> Bundle:
+    """The bundle is made beside `target` and then moved, so a failure leaves an earlier one whole."""
+    target = target.expanduser().resolve()
+    if target.is_relative_to(_PACKAGE):
+        raise InputError(f"{target} is inside the package that a bundle copies: give another folder.")
+    try:
+        earlier = folder.replaceable_files(target, force)
+        check_settings(settings)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        beside = target if target.is_dir() else target.parent
+        with TemporaryDirectory(prefix=".bundle-", dir=beside) as staged:
+            bundle = _fill(Path(staged), settings, kind)
+            folder.refuse_secrets(Path(staged))
+            folder.install(Path(staged), target, earlier, force)
+    except OSError as error:
+        raise InputError(f"{target} can't be written ({error.strerror}): give another folder.") from None
+    return bundle
+
+
+def _fill(staged: Path, settings: Settings, kind: Weights) -> Bundle:
+    files = find_model(settings.model, settings.revision, settings.trust_remote_code)
+    values = settings.model_dump(exclude_defaults=True, exclude={"api_key", "model", "revision"})
+    values = _add_model(staged, files, kind) | values
+    values |= _add_personas(staged, settings) | _add_encoder(staged, settings, kind)
+    values = {name: value for name, value in values.items() if value is not None}
+    _add_code(staged)
+    (staged / SETTINGS_FILE).write_text(_toml(values), encoding="utf-8")
+    base = card.base_model(files)
+    (staged / "README.md").write_text(card.readme(_top_file("model_card.md"), files, base), encoding="utf-8")
+    notes = []
+    if "license" not in base:
+        notes.append("The model states no licence, so README.md has none: add it before you publish.")
+    if "revision" in values and any(key.startswith("extra_gated") for key in base):
+        notes.append("The model is gated: deploy with `--secret HF_TOKEN`, or bundle with `--weights copy`.")
+    if settings.api_key:
+        notes.append("`api_key` was left out: set CONVERSATION_API_KEY where the server runs.")
+    return Bundle(values, tuple(notes))
+
+
+def _add_model(staged: Path, files: ModelFiles, kind: Weights) -> dict[str, Any]:
+    if kind == "hub" and files.commit:
+        return {"model": files.name, "revision": files.commit}
+    # A local folder has no name that the platform could fetch, so it is always copied.
+    (weights.copy_int8 if kind == "int8" else weights.copy)(files, staged / "model")
+    return {"model": "model"}
+
+
+def _add_personas(staged: Path, settings: Settings) -> dict[str, Any]:
+    values = {}
+    listed = Path(settings.persona_dir).expanduser().iterdir() if settings.persona_dir else ()
+    many = [file for file in listed if is_persona_file(file)]
+    for file in many:
+        _copy(file, staged / "personas")
+    if settings.persona_dir:
+        values["persona_dir"] = "personas" if many else None  # a repo can't hold an empty folder
+    if (file := Path(settings.persona).expanduser()).is_file():
+        home = "personas" if any(file.samefile(other) for other in many) else "persona"
+        _copy(file, staged / home)
+        values["persona"] = f"{home}/{file.name.lstrip('.')}"
+    return values
+
+
+def _add_encoder(staged: Path, settings: Settings, kind: Weights) -> dict[str, Any]:
+    local = bool(settings.care_model) and Path(str(settings.care_model)).expanduser().is_dir()
+    if settings.care == "on" and (local or kind != "hub"):
+        care.copy_encoder(staged / "care_model", settings.care_model)
+        return {"care_model": "care_model"}
+    return {"care_model": None} if local else {}
+
+
+def _add_code(staged: Path) -> None:
+    ignore = shutil.ignore_patterns("__pycache__", _CARRIED.name)
+    shutil.copytree(_PACKAGE, staged / _PACKAGE.name, ignore=ignore, copy_function=shutil.copyfile)
+    for name in ("handler.py", "requirements.txt"):
+        _copy(_top_file(name), staged)
+
+
+def _top_file(name: str) -> Path:
+    file = (_CARRIED if _CARRIED.is_dir() else _PACKAGE.parent) / name
+    if not file.is_file():
+        raise InputError(f"This copy of conversation has no {name}: bundle from a checkout or an install.")
+    return file
+
+
+def _copy(file: Path, into: Path) -> None:
+    into.mkdir(exist_ok=True)
+    shutil.copyfile(file, into / file.name.lstrip("."))  # hidden files are not uploaded
+
+
+def _toml(values: dict[str, Any]) -> str:
+    # Settings are strings, whole numbers and booleans, which JSON and TOML write alike.
+    return "".join(
+        f"{name} = {json.dumps(value, ensure_ascii=False)}\n"
+        for name, value in ({"format": SETTINGS_FORMAT} | values).items()
+    )

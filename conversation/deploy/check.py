@@ -1,0 +1,72 @@
+"""Finds what would stop a bundle from starting, before anyone pays for an instance."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from conversation.chat import Chat
+from conversation.deploy import folder, requirements
+from conversation.errors import InputError
+from conversation.settings import SETTINGS_FILE, Settings, bundled_settings
+
+_PROBE = Path(__file__).with_name("probe.py")
+
+
+@dataclass(frozen=True)
+class Trial:
+    load_seconds: float
+    result: dict[str, Any]  # of the first message
+
+
+def inspect_bundle(bundle: Path) -> Settings:
+    """The checks that load no model. Returns the settings as the platform will see them."""
+    folder.read_manifest(bundle)
+    for name in ("handler.py", "requirements.txt", "conversation/__init__.py"):
+        if not (bundle / name).is_file():
+            raise InputError(f"The bundle {bundle} lacks {name}: write it again with `conversation bundle`.")
+    folder.refuse_secrets(bundle)
+    requirements.refuse_changes_to_image(requirements.read_requirements(bundle / "requirements.txt"))
+    settings = bundled_settings(bundle)
+    for name in ("model", "care_model", "persona", "persona_dir"):
+        path = Path(getattr(settings, name) or bundle).expanduser().resolve()
+        found = path.is_file() if name == "persona" else path.is_dir()
+        if found and not path.is_relative_to(bundle.resolve()):
+            raise InputError(
+                f"`{name}` in {SETTINGS_FILE} is outside the bundle, where the endpoint won't find it: "
+                "copy it in, and give its relative path."
+            )
+    check_settings(settings)
+    return settings
+
+
+def check_settings(settings: Settings) -> None:
+    """Reads all but the weights. A running bot would only warn of a broken persona in its folder."""
+    chat = Chat(settings, load_engine=False)
+    chat.close()
+    for problem in chat.personas.problems.values():
+        raise InputError(problem)
+
+
+def try_bundle(bundle: Path) -> Trial:
+    """Runs it in another folder, with none of our variables, and only the packages that it asks for."""
+    hidden = requirements.modules_left_out(requirements.read_requirements(bundle / "requirements.txt"))
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("CONVERSATION_")}
+    with TemporaryDirectory() as elsewhere:
+        output = Path(elsewhere) / "report.json"
+        # -P keeps the probe's folder off sys.path.
+        command = [sys.executable, "-P", str(_PROBE), str(bundle.resolve()), str(output), *hidden]
+        ended = subprocess.run(command, cwd=elsewhere, env=environment, stdin=subprocess.DEVNULL, check=False)
+        if not output.is_file():
+            raise InputError(
+                f"The handler's process died with status {ended.returncode}: if the model is too large "
+                "for this machine, add --no-load."
+            )
+        report = json.loads(output.read_bytes())
+    if "error" in report:
+        raise InputError(f"The bundle failed at {report['step']}: {report['error'].rstrip('.')}.")
+    return Trial(report["load_seconds"], report["result"])

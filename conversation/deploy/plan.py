@@ -1,0 +1,146 @@
+"""What a deployment will do and cost, settled before anything is changed."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from huggingface_hub import InferenceEndpoint
+
+from conversation.deploy.endpoint import current_config
+from conversation.deploy.hardware import Footprint, Instance, choose
+from conversation.errors import InputError
+
+_NAME = re.compile(r"[a-z0-9]([a-z0-9-]{0,30}[a-z0-9])?")
+_SERVER_PORT = 8080  # as in the Dockerfile
+_IDLE_MINUTES = 15
+_HOURS_A_MONTH = 730
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the user asked for. None keeps what an existing endpoint has, or takes the default."""
+
+    name: str
+    repo: str | None = None
+    public: bool = False
+    instance: str | None = None
+    region: str | None = None
+    min_replicas: int | None = None
+    max_replicas: int | None = None
+    idle_minutes: int | None = None
+    mode: str | None = None
+    image: str | None = None
+    secrets: Sequence[str] = ()  # names of environment variables
+
+    def __post_init__(self) -> None:
+        if not _NAME.fullmatch(self.name):
+            raise InputError(
+                "An endpoint's name is up to 32 lower-case letters, digits and hyphens: set --name."
+            )
+        if self.repo and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", self.repo, re.ASCII):
+            raise InputError("--repo takes a name, or owner/name.")
+        if self.image and self.mode == "handler":
+            raise InputError("--image is for our server: use `--mode server` with it.")
+        for name in self.secrets:
+            if not os.environ.get(name):
+                # Not quoted: it may be the secret itself.
+                raise InputError("--secret takes the name of an environment variable that is set here.")
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    repo: str
+    instance: Instance
+    region: str | None
+    min_replicas: int
+    max_replicas: int
+    idle_minutes: int | None  # None never scales to zero
+    image: str | None  # None is the default image
+    existing: InferenceEndpoint | None
+    secrets: dict[str, str] = field(repr=False)
+
+    def config(self, revision: str) -> dict[str, Any]:
+        """The Hub client's arguments that make the endpoint match: none if it already does."""
+        wanted = {
+            "repository": self.repo,
+            "revision": revision,
+            "accelerator": self.instance.accelerator,
+            "instance_type": self.instance.type,
+            "instance_size": self.instance.size,
+            "min_replica": self.min_replicas,
+            "max_replica": self.max_replicas,
+            "scale_to_zero_timeout": self.idle_minutes,
+            "custom_image": self.image,
+            "secrets": self.secrets or None,
+        }
+        current = current_config(self.existing)
+        changes = {
+            name: value for name, value in wanted.items() if name not in current or value != current[name]
+        }
+        if changes.get("custom_image"):
+            changes["custom_image"] = {"url": self.image, "port": _SERVER_PORT, "healthRoute": "/health"}
+        return changes
+
+    @property
+    def price(self) -> str:
+        hourly = self.instance.price
+        low, high = (f"${hourly * n * _HOURS_A_MONTH:,.0f}" for n in (self.min_replicas, self.max_replicas))
+        month = low if low == high else f"{low} to {high}"
+        return f"${hourly:.2f} an hour for each running replica; {month} a month"
+
+    @property
+    def scaling(self) -> str:
+        asleep = f", asleep after {self.idle_minutes} idle minutes" if self.min_replicas == 0 else ""
+        return f"{self.min_replicas} to {self.max_replicas}{asleep}"
+
+
+def make_plan(
+    wishes: Wishes,
+    namespace: str,
+    model: Footprint,
+    offered: Sequence[Instance],
+    existing: InferenceEndpoint | None = None,
+) -> Plan:
+    current = current_config(existing)
+    repo = wishes.repo or wishes.name
+    repo = repo if "/" in repo else f"{namespace}/{repo}"
+    if existing and not wishes.repo and existing.repository != repo:
+        raise InputError(
+            f"The endpoint {wishes.name} serves {existing.repository}: give that as --repo, or another --name."
+        )
+    held = f"{current['instance_type']}-{current['instance_size']}" if existing else None
+    least, most = _replicas(wishes, current)
+    idle = wishes.idle_minutes or current.get("scale_to_zero_timeout")
+    return Plan(
+        name=wishes.name,
+        repo=repo,
+        instance=choose(wishes.instance or held, offered, model),
+        region=None if existing else wishes.region,
+        min_replicas=least,
+        max_replicas=most,
+        idle_minutes=idle if least else idle or _IDLE_MINUTES,
+        image=_image(wishes, current.get("custom_image")),
+        existing=existing,
+        secrets={name: os.environ[name] for name in wishes.secrets},
+    )
+
+
+def _replicas(wishes: Wishes, current: dict[str, Any]) -> tuple[int, int]:
+    least = current.get("min_replica", 0) if wishes.min_replicas is None else wishes.min_replicas
+    most = wishes.max_replicas or max(current.get("max_replica", 1), least)
+    if least > most:
+        raise InputError(f"The least number of replicas, {least}, is above the most: lower --min-replicas.")
+    if least and wishes.idle_minutes:
+        raise InputError("--idle-minutes scales to zero: use `--min-replicas 0` with it.")
+    return least, most
+
+
+def _image(wishes: Wishes, current: str | None) -> str | None:
+    if wishes.mode == "handler" and current:
+        raise InputError(f"{wishes.name} runs a custom image: delete it first, or give another --name.")
+    if wishes.mode == "server" and not (wishes.image or current):
+        raise InputError("`--mode server` needs --image: build the Dockerfile, and push it to a registry.")
+    return wishes.image or current

@@ -1,0 +1,111 @@
+"""Answers saved chats again under other settings, so that a change can be judged before it ships."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from conversation import textfiles
+from conversation.chat import Chat
+from conversation.errors import InputError
+from conversation.saved_chats import read_chat
+from conversation.settings import SETTINGS_FILE, Limits, Settings, load_settings
+from conversation.types import ChatRequest, Decoding, Message
+
+# Both sides draw the same random numbers, so that equal settings give equal replies.
+_DECODING = Decoding(asked={"seed": 0})
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A user's message, with the chat that led to it as it was saved."""
+
+    file: str
+    number: int  # among the file's messages, from 1
+    chat: tuple[Message, ...]
+
+    @property
+    def text(self) -> str:
+        return self.chat[self.number - 1].content
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str = ""
+    seconds: float = 0.0
+    first_token_seconds: float = 0.0
+    tokens: int = 0
+    cut_off: bool = False  # by max_new_tokens
+    dropped_turns: int = 0
+    shortened: bool = False
+    crisis: bool = False
+    warnings: tuple[str, ...] = ()
+    error: str | None = None
+
+
+def read_turns(paths: Sequence[Path], limits: Limits) -> list[Turn]:
+    """From saved chats, and from folders of them."""
+    turns = []
+    for path in paths:
+        for file in sorted(path.glob("*.json")) if path.is_dir() else [path]:
+            chat = read_chat(file, limits).messages
+            turns += [Turn(str(file), n, chat) for n, message in enumerate(chat, 1) if message.role == "user"]
+    if not turns:
+        raise InputError("There is no user's message to replay: give a saved chat, or a folder of them.")
+    return turns
+
+
+def changed(settings: Settings, changes: Sequence[str]) -> Settings:
+    """Each change is `setting=value`, a folder with settings of its own, or a persona."""
+    for change in changes:
+        name, equals, value = change.partition("=")
+        if (Path(change) / SETTINGS_FILE).is_file():
+            settings = load_settings(change)
+            continue
+        update = {textfiles.plain_key(name): value.strip()} if equals else {"persona": change}
+        if "model" in update:
+            update["revision"] = ""  # a commit of the other model
+        settings = load_settings("", **dict(settings) | update)
+    return settings
+
+
+def answers(chat: Chat, turns: Sequence[Turn]) -> Iterator[Answer]:
+    _answer(chat, (Message("user", "Hello."),))  # so that no turn is timed with the first call's set-up
+    for turn in turns:
+        yield _answer(chat, turn.chat[: turn.number])
+
+
+def _answer(chat: Chat, messages: tuple[Message, ...]) -> Answer:
+    started = time.perf_counter()
+    try:
+        with chat.start([ChatRequest(messages, _DECODING)]) as generation:
+            [reply] = generation.replies()
+    except InputError as error:
+        return Answer(error=str(error))
+    return Answer(
+        text=reply.text,
+        seconds=time.perf_counter() - started,
+        first_token_seconds=reply.timing.first_token,
+        tokens=reply.usage.completion_tokens,
+        cut_off=reply.finish_reason == "length",
+        dropped_turns=reply.dropped_turns,
+        shortened=reply.shortened,
+        crisis=reply.crisis,
+        warnings=reply.warnings,
+    )
+
+
+def summary(side: Sequence[Answer]) -> dict[str, float]:
+    given = [answer for answer in side if answer.error is None] or [Answer()]
+    return {
+        "median_seconds": median(answer.seconds for answer in given),
+        "slowest_seconds": max(answer.seconds for answer in given),
+        "median_first_token_seconds": median(answer.first_token_seconds for answer in given),
+        "tokens": sum(answer.tokens for answer in given),
+        "replies_cut_off": sum(answer.cut_off for answer in given),
+        "histories_cut": sum(answer.dropped_turns > 0 for answer in given),
+        "messages_shortened": sum(answer.shortened for answer in given),
+        "care_flags": sum(answer.crisis for answer in given),
+        "errors": sum(answer.error is not None for answer in side),
+    }

@@ -1,0 +1,91 @@
+"""Copies a model into a bundle, as it is or rounded to bitsandbytes' 8-bit form."""
+
+import json
+import shutil
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from conversation.errors import ModelError
+from conversation.model.files import _DESCRIPTIONS, ModelFiles, _download
+from conversation.model.spec import UnsupportedModelError, spec_from_config
+from conversation.model.weights import CheckpointWeights
+
+_PAPERS = ["README.md", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*"]
+_INDEX = "model.safetensors.index.json"
+_SAVED_IN_8_BIT = {"quant_method": "bitsandbytes", "load_in_8bit": True, "llm_int8_threshold": 6.0}
+
+
+def fetch_papers(files: ModelFiles, patterns: list[str]) -> None:
+    """Adds a Hub model's card or licence to its folder. Offline, we make do with what is there."""
+    if files.commit:
+        with suppress(ModelError):
+            _download(files.name, files.commit, patterns)
+
+
+def copy(files: ModelFiles, into: Path) -> None:
+    paths = files.fetch_weights()
+    _copy_descriptions(files, into)
+    for path in paths:
+        shutil.copyfile(path, into / path.name)
+    if paths[0].suffix == ".safetensors":
+        (into / "pytorch_model.bin.index.json").unlink(missing_ok=True)
+
+
+def copy_int8(files: ModelFiles, into: Path) -> None:
+    """Shard by shard, so that memory holds one rounded shard at the most."""
+    try:
+        spec = spec_from_config(files.config)
+        paths = files.fetch_weights()
+        if paths[0].suffix != ".safetensors":
+            raise UnsupportedModelError("its weights are not safetensors")
+        checkpoint = CheckpointWeights(paths, spec, torch.device("cpu"))
+    except UnsupportedModelError as reason:
+        raise ModelError(
+            f"{files.name} can't be saved in 8-bit ({reason}): use `--weights copy`, and it is rounded at start."
+        ) from None
+    layers = {name for name in spec.shapes() if name.endswith("_proj")}
+    _copy_descriptions(files, into)
+    weight_map, size = {}, 0
+    for path in paths:
+        tensors = _rounded(path, checkpoint, layers)
+        save_file(tensors, into / path.name, {"format": "pt"})
+        weight_map |= dict.fromkeys(tensors, path.name)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+    if (into / _INDEX).is_file():
+        _write_json(into / _INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
+    config = json.loads((into / "config.json").read_bytes())
+    _write_json(into / "config.json", {"quantization_config": _SAVED_IN_8_BIT} | config)
+
+
+def _rounded(path: Path, checkpoint: CheckpointWeights, layers: set[str]) -> dict[str, Tensor]:
+    tensors = {}
+    with safe_open(path, "pt") as shard:
+        for key in shard.keys():  # noqa: SIM118
+            name, _, part = key.rpartition(".")
+            if name not in layers or part == "bias":
+                tensors[key] = shard.get_tensor(key)
+            elif part == "weight":
+                linear = checkpoint.linear(name)
+                assert linear.scale is not None
+                tensors[key] = linear.weight
+                tensors[f"{name}.SCB"] = linear.scale * 127  # each row's largest magnitude
+                tensors[f"{name}.weight_format"] = torch.tensor(0, dtype=torch.uint8)  # row-major
+    return tensors
+
+
+def _copy_descriptions(files: ModelFiles, into: Path) -> None:
+    fetch_papers(files, _PAPERS)
+    into.mkdir()
+    for file in files.folder.iterdir():
+        if file.is_file() and any(fnmatch(file.name, pattern) for pattern in _DESCRIPTIONS + _PAPERS):
+            shutil.copyfile(file, into / file.name)
+
+
+def _write_json(file: Path, value: dict[str, object]) -> None:
+    file.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
