@@ -1,0 +1,135 @@
+"""Loads a model with its personas, and starts replies on it."""
+
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import fields
+
+from conversation.chat.generation import Generation
+from conversation.chat.listener import Reading, ReplyListener
+from conversation.chat.planner import Plan, Planner
+from conversation.dialogue.text import well_formed
+from conversation.engine import choice
+from conversation.engine.grammar import Grammars
+from conversation.engine.interface import Constraint, Engine, EngineOptions, Job
+from conversation.errors import EngineError
+from conversation.model.files import Progress, find_model
+from conversation.personas import PersonaLibrary
+from conversation.settings import Settings
+from conversation.types import Decoding, EngineInfo, Grammar, Reply, Request, Sampling, Usage
+
+
+class Chat:
+    """Safe to use from any thread. It keeps nothing about a user but bounded caches."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        progress: Progress | None = None,
+        engine: Engine | None = None,
+        load_engine: bool = True,
+    ) -> None:
+        """With `load_engine` false it reads no weights, and serves only dry runs."""
+        self.settings = settings
+        self.model_name = settings.model
+        # Whatever can be wrong in the settings shows before the long wait for weights.
+        self.personas = PersonaLibrary(settings.persona, settings.persona_dir, settings)
+        self._files = find_model(settings.model, settings.revision, settings.trust_remote_code)
+        self._planner = Planner(settings, self.personas, self._files.load_tokenizer())
+        self._vocabulary = self._planner.vocabulary
+        own_end = self._vocabulary.end_token
+        self._end_tokens = self._files.end_tokens.union(() if own_end is None else (own_end,))
+        self._grammars: Grammars | None = None
+        self._grammars_lock = threading.Lock()
+        if engine is None and load_engine:
+            options = {field.name: getattr(settings, field.name) for field in fields(EngineOptions)}
+            engine = choice.load_engine(self._files, EngineOptions(**options), progress)
+        self._engine = engine
+        self.context_length = engine.info.context_length if engine else self._files.context_length
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise EngineError("No model was loaded, so only dry runs are possible.")
+        return self._engine
+
+    @property
+    def info(self) -> EngineInfo:
+        return self.engine.info
+
+    def close(self) -> None:
+        if self._engine is not None:
+            self._engine.close()
+
+    def count_tokens(self, text: str) -> int:
+        return self._vocabulary.count(well_formed(text))
+
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[tuple[int, str, int, int]]:
+        """Each token of a raw prompt: its id, its text, and where that starts and stops, in characters."""
+        text = well_formed(text)
+        spans, opening = self._vocabulary.spans(text), self._vocabulary.opening
+        if add_special_tokens and [span[0] for span in spans[: len(opening)]] != opening:
+            spans = [*((token, 0, 0) for token in opening), *spans]
+        return [(token, text[start:stop], start, stop) for token, start, stop in spans]
+
+    def start(self, requests: Sequence[Request]) -> Generation:
+        """Returns at once. If any request is wrong, it raises InputError and starts none."""
+        arrival = time.perf_counter()
+        plans = [self._planner.plan(request, self.context_length) for request in requests]
+        generation = Generation(sum(len(plan.samplings) for plan in plans))
+        samples = [
+            (request.decoding, plan, sampling)
+            for request, plan in zip(requests, plans, strict=True)
+            for sampling in plan.samplings
+        ]
+        jobs = []
+        for index, (decoding, plan, sampling) in enumerate(samples):
+            blank = self._blank_reply(index, plan, sampling)
+            if plan.dry_run:
+                generation.put(blank)
+            else:
+                reading = Reading(self._vocabulary, plan.rules, self._end_tokens, plan.care.referral, arrival)
+                jobs.append(self._job(decoding, plan, sampling, ReplyListener(generation, blank, reading)))
+        if jobs:
+            generation.run(self.engine, jobs)
+        return generation
+
+    def _blank_reply(self, index: int, plan: Plan, sampling: Sampling) -> Reply:
+        prompt = plan.prompt
+        return Reply(
+            index,
+            text="",
+            finish_reason="length",
+            usage=Usage(prompt_tokens=len(prompt.ids)),
+            seed=sampling.seed,
+            dropped_turns=prompt.dropped_turns,
+            recalled=prompt.recalled,
+            shortened=prompt.shortened,
+            crisis=plan.care.crisis,
+            notice=plan.care.notice,
+            warnings=(*plan.warnings, *(self._engine.info.warnings if self._engine else ())),
+            prompt=prompt.text if plan.dry_run else None,
+            prompt_ids=tuple(prompt.ids) if plan.dry_run else None,
+        )
+
+    def _job(self, decoding: Decoding, plan: Plan, sampling: Sampling, listener: ReplyListener) -> Job:
+        return Job(
+            plan.prompt.ids,
+            plan.max_new_tokens,
+            listener,
+            sampling,
+            self._end_tokens,
+            decoding.logprobs,
+            self._constraint(decoding.grammar) if decoding.grammar else None,
+            decoding.cache_salt,
+        )
+
+    def _constraint(self, grammar: Grammar) -> Constraint:
+        with self._grammars_lock:
+            if self._grammars is None:
+                # A tokenizer of its own, since the vocabulary has changed ours.
+                self._grammars = Grammars(
+                    self._files.load_tokenizer(), self.info.vocab_size, self._end_tokens
+                )
+        return self._grammars.constraint(grammar)

@@ -1,0 +1,122 @@
+"""Carries the events of running replies from the engine's thread to their caller."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
+
+from conversation.engine.interface import Engine, Job
+from conversation.errors import EngineError
+from conversation.types import Event, Reply
+
+
+class Generation:
+    """The replies to one call. If one fails, the others are dropped and the caller gets the error.
+
+    It has one reader, who iterates, or calls `replies`, or calls `take` when notified. Any thread may cancel.
+    """
+
+    def __init__(self, replies: int) -> None:
+        self._lock = threading.Lock()
+        self._events: list[Event] = []
+        self._unfinished = replies
+        self._failure: Exception | None = None
+        self._cancelled = False
+        self._callback: Callable[[], object] | None = None
+        self._every_token = False
+        self._engine: Engine | None = None
+        self._jobs: Sequence[Job] = ()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Iterator[Event]:
+        return self._follow(every_token=True)
+
+    def replies(self) -> list[Reply]:
+        """Wait for them all."""
+        replies = [event for event in self._follow(every_token=False) if isinstance(event, Reply)]
+        if self._cancelled:
+            raise EngineError("The reply was cancelled before it was finished.")
+        return sorted(replies, key=lambda reply: reply.index)
+
+    @property
+    def done(self) -> bool:
+        """Whether no more is to come. Read it before `take`: if it is true, that take is the last."""
+        with self._lock:
+            return not self._unfinished and self._failure is None
+
+    def notify(self, callback: Callable[[], object], *, every_token: bool) -> None:
+        """Have `callback` called, from any thread, when there is something to take. It must not block."""
+        with self._lock:
+            self._callback, self._every_token = callback, every_token
+            waiting = not self._unfinished or any(
+                every_token or type(event) is Reply for event in self._events
+            )
+        if waiting:
+            callback()
+
+    def take(self) -> list[Event]:
+        """The events so far. A failure is raised once the events before it are taken."""
+        with self._lock:
+            events, self._events, failure = self._events, [], self._failure
+            if failure and not events:
+                self._failure = None
+                raise failure
+        if failure:
+            self._wake()
+        return events
+
+    def cancel(self) -> None:
+        self._stop(None)
+
+    def run(self, engine: Engine, jobs: Sequence[Job]) -> None:
+        self._engine, self._jobs = engine, jobs
+        engine.submit(jobs)
+
+    def put(self, *events: Event) -> bool:
+        """Add events, of which only the last may be a Reply. Returns whether anybody still wants them."""
+        finished = type(events[-1]) is Reply
+        with self._lock:
+            if not self._unfinished:
+                return False
+            # A reader who has not yet taken the last events has been woken already.
+            wake = finished or (self._every_token and not self._events)
+            self._events += events
+            self._unfinished -= finished
+            if not self._unfinished:
+                self._jobs = ()  # they refer back to this, and the prompts should not wait for the collector
+        if wake:
+            self._wake()
+        return True
+
+    def fail(self, error: Exception) -> None:
+        self._stop(error)
+
+    def _stop(self, failure: Exception | None) -> None:
+        with self._lock:
+            if not self._unfinished:
+                return
+            self._unfinished, self._failure, self._cancelled = 0, failure, failure is None
+            jobs, self._jobs = self._jobs, ()
+        if self._engine is not None:
+            for job in jobs:
+                self._engine.cancel(job)
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._callback is not None:
+            self._callback()
+
+    def _follow(self, *, every_token: bool) -> Iterator[Event]:
+        ready = threading.Event()
+        self.notify(ready.set, every_token=every_token)
+        done = False
+        with self:
+            while not done:
+                ready.wait()
+                ready.clear()
+                done = self.done
+                yield from self.take()

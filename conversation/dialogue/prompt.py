@@ -1,0 +1,122 @@
+"""Builds the prompt for one conversation, within its budgets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from conversation.dialogue.codecs import BREAK
+from conversation.dialogue.essentials import Essentials, Parts, fit_essentials, split_messages
+from conversation.dialogue.formats import Format, Layout
+from conversation.dialogue.recall import Recall
+from conversation.dialogue.window import Window
+from conversation.types import ChatRequest, Message, Script
+
+_MOST_HISTORY_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class Budget:
+    prompt: int
+    history: int  # for earlier turns, with their wrappers, the recalled ones and their labels
+    recall: int
+
+    @classmethod
+    def of(cls, context: int, max_new_tokens: int, history: int | None, recall: int | None) -> "Budget":
+        prompt = context - max(min(max_new_tokens, context // 4), 1)
+        history = min(context // 2, _MOST_HISTORY_TOKENS) if history is None else min(history, context)
+        return cls(prompt, history, history // 4 if recall is None else min(recall, history))
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    ids: list[int]
+    dropped_turns: int = 0
+    recalled: tuple[int, ...] = ()
+    shortened: bool = False
+    warnings: tuple[str, ...] = ()
+
+
+class PromptBuilder:
+    """Safe to use from any thread."""
+
+    def __init__(self, prompt_format: Format) -> None:
+        self._format = prompt_format
+        self._recall = Recall(prompt_format)
+
+    def build(self, request: ChatRequest, script: Script, steering: str, budget: Budget) -> Prompt:
+        parts = split_messages(request.messages)
+        if not self._format.takes_guidance:
+            script, steering, budget = Script(), "", replace(budget, recall=0)
+        system = [script.instructions, *parts.system, self._about_user(request, script)]
+        notes = [note for note in (*script.notes, steering) if note]
+        essentials = fit_essentials(self._format, [*filter(None, system)], notes, parts.newest, budget.prompt)
+        prompt = self._with_history(essentials, parts, script, budget)
+        skipped = next(index for index, turn in enumerate(request.messages) if turn.role != "system")
+        lost_notes = len(essentials.layout.notes) < len(notes)
+        return replace(
+            prompt,
+            text=prompt.text.replace(BREAK, ""),
+            recalled=tuple(skipped + index for index in prompt.recalled),
+            shortened=essentials.shortened,
+            warnings=("Some lore or notes did not fit the context, and were left out.",)
+            if lost_notes
+            else (),
+        )
+
+    def _about_user(self, request: ChatRequest, script: Script) -> str:
+        name = (request.user_name or "").strip()
+        named = name and name not in script.instructions and self._format.takes_guidance
+        lines = [f"The user's name is {name}."] if named else []
+        if facts := [f"- {fact.strip()}" for fact in request.facts if fact.strip()]:
+            lines += ["Facts about the user:", *facts]
+        return "\n".join(lines)
+
+    def _with_history(self, essentials: Essentials, parts: Parts, script: Script, budget: Budget) -> Prompt:
+        """Turns are chosen by adding up their sizes. The whole is then measured, since tokens can merge."""
+        limit = 0 if essentials.shortened else min(budget.history, budget.prompt - len(essentials.ids))
+        allowance = limit
+        while allowance > 0:
+            layout, cut, recalled = self._choose(essentials.layout, parts, script, budget, allowance)
+            if not layout.history and not recalled:
+                break
+            ids = self._format.encode(text := self._format.render(layout))
+            excess = len(ids) - len(essentials.ids) - limit
+            if excess <= 0:
+                return Prompt(text, ids, cut, recalled)
+            allowance -= max(excess, limit - allowance)
+        return Prompt(essentials.text, essentials.ids, len(parts.history))
+
+    def _choose(
+        self, layout: Layout, parts: Parts, script: Script, budget: Budget, allowance: int
+    ) -> tuple[Layout, int, tuple[int, ...]]:
+        """The layout with its earlier turns, how many were dropped, and which of those came back."""
+        window = Window(parts.history, self._format)
+        cuts = window.fitting_cuts(allowance)
+        if 0 in cuts:
+            opening = _opening(script, [*parts.history, *parts.newest][0], window, allowance - cuts[0])
+            return replace(layout, history=self._safe([*opening, *parts.history])), 0, ()
+        # Room for recall is set aside whether or not it is used, or the cut would move with each question.
+        recent_share = 1 - budget.recall / budget.history
+        newest_exchange = min(filter(None, cuts.values()), default=0)
+        usual = min(budget.history, budget.prompt - sum(map(self._format.vocabulary.count, layout.system)))
+        recent = max(round(allowance * recent_share), newest_exchange)
+        cut = window.stepped_cut(cuts, recent, round(usual * recent_share))
+        room = min(budget.recall, allowance - cuts[cut])
+        recalled, text = self._recall.bring_back(parts.history, cut, parts.newest[0], room)
+        return replace(layout, history=self._safe(parts.history[cut:]), recalled=text), cut, recalled
+
+    def _safe(self, turns: Sequence[Message]) -> list[Message]:
+        return [Message(turn.role, self._format.safe(turn.content)) for turn in turns]
+
+
+def _opening(script: Script, first: Message, window: Window, room: int) -> list[Message]:
+    """The persona's first examples and its greeting, as far as real history leaves room for them."""
+    greeting = [Message("assistant", script.greeting)] if script.greeting and first.role == "user" else []
+    kept: list[Sequence[Message]] = []
+    for block in (greeting, *script.examples):
+        for turn in block:
+            room -= window.cost(turn, max(room, 0))
+        if room < 0:
+            break
+        kept.append(block)
+    return [turn for block in (*kept[1:], *kept[:1]) for turn in block]

@@ -1,0 +1,112 @@
+"""The tokenizer's own chat template, with the conversation bent to whatever that template insists on."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from conversation.dialogue.codecs import BREAK
+from conversation.dialogue.formats import Format, Layout
+from conversation.dialogue.text import label_pattern, paragraphs
+from conversation.dialogue.vocabulary import Vocabulary
+from conversation.errors import InputError, ModelError
+from conversation.types import Message, Role
+
+_CONTINUE_HERE = f"{BREAK}continue{BREAK}"
+_PROBE = re.compile(r"probe\d+text")
+_BRACKETED = re.compile(r"<+[^\s<>]{1,30}>+|\[[^\s\[\]]{1,30}\]")
+_LABEL = re.compile(r"[#\w][#\w ]{0,30}(?=:)")
+
+
+class TemplateFormat(Format):
+    """What a template accepts, and which markers it writes, is found by trying it."""
+
+    def __init__(self, vocabulary: Vocabulary, tokenizer: Any) -> None:
+        super().__init__(vocabulary)
+        self._tokenizer = tokenizer
+        glue = self._probe("user", "assistant", "user")
+        if not glue:
+            raise ModelError("The model has no chat template that works: set `prompt_format` to markers.")
+        with_system = self._probe("system", "user")
+        self._takes_system = bool(with_system)
+        self._takes_any_order = bool(
+            self._probe("assistant", "user", "user", "assistant", "assistant", "user")
+        )
+        self._takes_late_system = bool(self._probe("user", "assistant", "system", "user", "system"))
+        self._learn_markers(glue, with_system)
+
+    def encode(self, text: str) -> list[int]:
+        return self.vocabulary.encode(text)  # the template writes any opening token itself
+
+    def defuse(self, text: str) -> str:
+        for marker in self._typed_markers:
+            text = text.replace(marker, f"{marker[0]} {marker[1:]}")
+        return self._typed_label.sub(r"\g<0> ", text)
+
+    def render(self, layout: Layout) -> str:
+        turns = self._arrange(layout)
+        continued = turns[-1].role == "assistant"
+        if continued:
+            turns[-1] = Message("assistant", turns[-1].content + _CONTINUE_HERE)
+        text = self._apply(turns, open_reply=not continued)
+        if text is None:
+            raise InputError(
+                "The chat template refuses these `messages`: change their roles, or set `prompt_format`."
+            )
+        return text.rsplit(_CONTINUE_HERE, 1)[0] if continued else text
+
+    def _arrange(self, layout: Layout) -> list[Message]:
+        newest = list(layout.newest)
+        if layout.recalled and newest[0].role == "user":
+            newest[0] = Message("user", paragraphs(layout.recalled, newest[0].content))
+        elif layout.recalled:
+            newest.insert(0, Message("user", layout.recalled))
+        notes = [Message("system", paragraphs(*layout.notes))] if layout.notes else []
+        turns = [*layout.history, *notes, *newest]
+        if not self._takes_late_system:
+            turns = [Message("user", turn.content) if turn.role == "system" else turn for turn in turns]
+        system = paragraphs(*layout.system)
+        if turns[0].role != "user" and not self._takes_any_order:
+            turns.insert(0, Message("user", ""))
+        if system and not self._takes_system:
+            opening = turns.pop(0).content if turns[0].role == "user" else ""
+            turns.insert(0, Message("user", paragraphs(system, opening)))
+        elif system:
+            turns.insert(0, Message("system", system))
+        return turns if self._takes_any_order else _merged(turns)
+
+    def _apply(self, turns: Sequence[Message], *, open_reply: bool) -> str | None:
+        messages = [{"role": turn.role, "content": turn.content} for turn in turns]
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=open_reply
+            )
+        except Exception:  # a template is a program: it may raise anything, and may quote the user
+            return None
+
+    def _probe(self, *roles: Role) -> list[str]:
+        """What the template writes around turns of these roles, or nothing if it refuses or loses one."""
+        turns = [Message(role, f"probe{number}text") for number, role in enumerate(roles)]
+        text = self._apply(turns, open_reply=True) or ""
+        return _PROBE.split(text) if _PROBE.findall(text) == [turn.content for turn in turns] else []
+
+    def _learn_markers(self, glue: list[str], with_system: list[str]) -> None:
+        """Markers such as `[INST]` and `USER:` are plain text to the tokenizer, so `as_text` misses them."""
+        before_reply, after_reply = glue[1:3]
+        control = self.vocabulary.control
+        self.turn_tokens = frozenset(self.vocabulary.encode(after_reply)) & control.keys()
+
+        def plain(*texts: str) -> str:
+            text = "\n".join(texts)
+            for token in control.keys() & self.vocabulary.encode(text):
+                text = text.replace(control[token], "\n")
+            return text
+
+        self.turn_markers = tuple(_BRACKETED.findall(plain(after_reply)))
+        self._typed_markers = sorted(set(_BRACKETED.findall(plain(*glue, *with_system))))
+        self._typed_label = label_pattern(_LABEL.findall(plain(before_reply, after_reply)))
+
+
+def _merged(turns: Sequence[Message]) -> list[Message]:
+    runs = groupby(turns, key=lambda turn: turn.role)
+    return [Message(role, paragraphs(*(turn.content for turn in run))) for role, run in runs]
