@@ -29,6 +29,7 @@ class TransformersEngine(ThreadedEngine):
         model = CausalModel(loaded)
         capacity = plan_capacity(model.device, model.token_bytes, context_length, model.vocab_size, options)
         int8 = any(parameter.dtype == torch.int8 for parameter in loaded.parameters())
+        unmet = options.quantization == "int8" and not int8
         info = EngineInfo(
             engine="transformers",
             quantization="int8" if int8 else "none",
@@ -38,7 +39,7 @@ class TransformersEngine(ThreadedEngine):
             vocab_size=model.vocab_size,
             max_batch=options.max_batch or min(capacity.max_batch, 64),
             weight_bytes=sum(parameter.nbytes for parameter in loaded.parameters()),
-            warnings=tuple(_warnings(loaded, model)),
+            warnings=tuple(_warnings(loaded, model, unmet)),
         )
         # The running batches need the rest of the room, twice over while a cache grows.
         kept_tokens = options.cache_tokens or max(
@@ -48,7 +49,9 @@ class TransformersEngine(ThreadedEngine):
         super().__init__(info, _Worker(model, prefixes, info.max_batch))
 
 
-def _warnings(loaded: Any, model: CausalModel) -> Iterator[str]:
+def _warnings(loaded: Any, model: CausalModel, int8_unmet: bool) -> Iterator[str]:
+    if int8_unmet:
+        yield "transformers did not load this model in 8-bit, so it runs as it was saved."
     places = set(map(str, getattr(loaded, "hf_device_map", {}).values()))
     if len(places) > 1 and places & {"cpu", "disk"}:
         yield "Part of the model did not fit on the GPU, so replies are slow: use a larger GPU."
@@ -86,9 +89,9 @@ class _Worker:
         alike: dict[int, list[Sequence]] = {}
         for sequence in sequences:
             alike.setdefault(0 if self._model.can_pad else len(sequence.tokens), []).append(sequence)
+        size = self._max_batch if self._model.can_batch else 1
         for batch in alike.values():
-            starts = range(0, len(batch), self._max_batch)
-            self._waiting.extend(_Group(batch[start : start + self._max_batch]) for start in starts)
+            self._waiting.extend(_Group(batch[start : start + size]) for start in range(0, len(batch), size))
 
     def step(self) -> None:
         while self._waiting and self._has_room_for(self._waiting[0]):

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -29,38 +30,46 @@ def load_model(files: ModelFiles, quantize: bool) -> Any:
     dtype = compute_dtype(device)
     saved_quantized = bool(getattr(files.config, "quantization_config", None))
     with _loading(files.name):
-        spills = _check_fit(files, device, dtype, quantize or saved_quantized)
+        outline = _outline(files)
+        spills = _check_fit(files.name, outline, device, dtype, quantize or saved_quantized)
         files.fetch_weights()
         _silence_cast_notice()
         if not quantize or saved_quantized:
             return _from_pretrained(files, device, dtype)
         if _VERSION_4 and device.type == "cpu":  # where it refuses to load in 8-bit
             return _swap_in_int8(_from_pretrained(files, device, "auto")).float()
-        int8 = BitsAndBytesConfig(load_in_8bit=True, llm_int8_enable_fp32_cpu_offload=spills)
+        int8 = BitsAndBytesConfig(
+            load_in_8bit=True,
+            llm_int8_skip_modules=_linears(outline, quantizable=False),
+            llm_int8_enable_fp32_cpu_offload=spills,
+        )
         return _from_pretrained(files, device, dtype, quantization_config=int8)
 
 
-def _gpu_memory() -> int:
-    return sum(free_memory(torch.device("cuda", index)) for index in range(torch.cuda.device_count()))
-
-
-def _check_fit(files: ModelFiles, device: torch.device, dtype: torch.dtype, quantize: bool) -> bool:
-    """Sizes the model from its config, before any download. True if part of it must stay off the GPUs."""
+def _outline(files: ModelFiles) -> Any:
+    """The model with no weights, from its config alone."""
     with init_empty_weights():
-        outline = AutoModelForCausalLM.from_config(files.config, trust_remote_code=files.trust_remote_code)
+        outline = AutoModelForCausalLM.from_config(
+            deepcopy(files.config), trust_remote_code=files.trust_remote_code
+        )
     outline.tie_weights()
-    linear = sum(layer.weight.numel() for _, layer in _quantizable(outline))
-    full_size = sum(parameter.numel() for parameter in outline.parameters()) * dtype.itemsize
-    size = full_size - linear * (dtype.itemsize - 1) if quantize else full_size
-    on_gpus = _gpu_memory() if device.type == "cuda" else 0
+    return outline
+
+
+def _check_fit(name: str, outline: Any, device: torch.device, dtype: torch.dtype, quantize: bool) -> bool:
+    """True if the model fits, but only with a part of it off the GPUs."""
+    size = sum(parameter.numel() for parameter in outline.parameters()) * dtype.itemsize
+    if quantize:
+        layers = map(outline.get_submodule, _linears(outline, quantizable=True))
+        size -= sum(layer.weight.numel() for layer in layers) * (dtype.itemsize - 1)
+    gpus = range(torch.cuda.device_count() if device.type == "cuda" else 0)
+    on_gpus = sum(free_memory(torch.device("cuda", index)) for index in gpus)
     free = on_gpus + free_memory(_CPU)
     if size > free:
-        cure = (
-            "choose a smaller `model`" if quantize else "set `quantization` to int8, choose a smaller `model`"
-        )
+        cure = "" if quantize else "set `quantization` to int8, "
         raise ModelError(
-            f"The model {files.name} needs {size / 1e9:.1f} GB of memory and {free / 1e9:.1f} GB is free: "
-            f"{cure}, or use a larger machine."
+            f"The model {name} needs {size / 1e9:.1f} GB of memory and {free / 1e9:.1f} GB is free: "
+            f"{cure}choose a smaller `model` or use a larger machine."
         )
     return size > 0.8 * on_gpus > 0  # accelerate leaves the rest of each GPU free
 
@@ -79,17 +88,23 @@ def _from_pretrained(files: ModelFiles, device: torch.device, dtype: torch.dtype
     return model.eval()
 
 
-def _quantizable(model: Any) -> Iterator[tuple[str, Any]]:
+def _linears(model: Any, quantizable: bool) -> list[str]:
+    """The head is not quantised, nor are the weights that a state-space mixer multiplies by itself."""
     head = model.get_output_embeddings()
+    names = []
     for name, layer in model.named_modules():
-        if isinstance(layer, nn.Linear | Conv1D) and layer is not head:
-            yield name, layer
+        if isinstance(layer, nn.Linear | Conv1D):
+            parent, _, own_name = name.rpartition(".")
+            read_directly = own_name != "in_proj" and hasattr(model.get_submodule(parent), "A_log")
+            if quantizable != (layer is head or read_directly):
+                names.append(name)
+    return names
 
 
 def _swap_in_int8(model: Any) -> Any:
     from bitsandbytes.nn import Int8Params, Linear8bitLt  # slow to import, and only needed here
 
-    for name in [name for name, _ in _quantizable(model)]:
+    for name in _linears(model, quantizable=True):
         layer = model.get_submodule(name)
         weight = layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data
         outputs, inputs = weight.shape

@@ -30,6 +30,8 @@ class CausalModel:
         if rope.get("rope_type", rope.get("type")) == "longrope":
             key = "original_max_position_embeddings"
             self._rescales_at = getattr(self._config, key, None) or rope.get(key)
+        self.keeps_cache = bool(self._cache_argument)
+        self.can_batch = "state" not in self._arguments  # RWKV's decoding mixes up the rows of a batch
         if (head := model.get_output_embeddings()) is not None:
             head.register_forward_pre_hook(_last_position_only)
 
@@ -66,9 +68,8 @@ class CausalModel:
         inputs = {name: value.to(device) for name, value in inputs.items() if name in self._arguments}
         if not self._recurrent:
             inputs["attention_mask"] = (positions >= 0).long().to(device)
-        if self._cache_argument:
-            inputs |= {self._cache_argument: cache, "use_cache": True}  # type: ignore[dict-item]
-        output = self._model(input_ids=ids, return_dict=True, **inputs)
+        caching = {self._cache_argument: cache, "use_cache": self.keeps_cache} if self._cache_argument else {}
+        output = self._model(input_ids=ids, return_dict=True, **inputs, **caching)
         kept = next((output[name] for name in _CACHE_ARGUMENTS if name in output), None)
         return output.logits[:, -1].float(), kept
 
@@ -78,7 +79,7 @@ class CausalModel:
     def _takes_padding(self) -> bool:
         """Padding needs positions to be told, and would leak into a recurrent state."""
         stateful = getattr(self._model, "_is_stateful", False)
-        return "position_ids" in self._arguments and not stateful and not self._rescales_at
+        return "position_ids" in self._arguments and self.keeps_cache and not (stateful or self._rescales_at)
 
     def _new_cache(self, rows: int, longest: int) -> Any:
         """Most models make their own. On transformers 4, Gemma's kind would make one with no room to grow."""
