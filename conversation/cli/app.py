@@ -5,13 +5,14 @@ from typing import Annotated
 import typer
 
 from conversation import __version__
-from conversation.cli import ask, bundle, chat, check, deploy, endpoint, personas, replay
+from conversation.cli import ask, bundle, chat, check, deploy, endpoint, personas, replay, serve
 
 # Plain tracebacks: typer's own can show local variables, which hold users' text and tokens.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(chat.chat)
 app.command()(ask.ask)
 app.command()(ask.prompt)
+app.command()(serve.serve)
 app.command()(personas.personas)
 app.command()(replay.replay)
 app.command()(bundle.bundle)

@@ -1,0 +1,97 @@
+"""What a served protocol makes of one request: the work to do, and how to word its answer or its failure."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from conversation.errors import InputError
+from conversation.protocols.fields import Fields
+from conversation.types import Event, Reply, Request, TokenInfo, Usage
+
+FailureKind = Literal[
+    "input",
+    "too_large",
+    "unauthorized",
+    "not_found",
+    "method",
+    "timeout",
+    "overloaded",
+    "unavailable",
+    "fault",
+]
+STATUSES: dict[FailureKind, int] = {
+    "input": 400,
+    "unauthorized": 401,
+    "not_found": 404,
+    "method": 405,
+    "timeout": 408,
+    "too_large": 413,
+    "overloaded": 429,
+    "fault": 500,
+    "unavailable": 503,
+}
+_LEAST_LOGPROB = -9999.0  # JSON has no -Infinity, and this is what OpenAI sends for it
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: FailureKind
+    message: str
+
+    @property
+    def status(self) -> int:
+        return STATUSES[self.kind]
+
+
+ErrorForm = Callable[[Failure], tuple[int, dict[str, Any] | str]]
+"""A failure's status and body in one protocol. A string is plain text."""
+
+Unsupported = Mapping[str, tuple[str, Sequence[Any]]]
+"""For a field's name, what it asks for, and the values of it that ask for nothing."""
+
+
+class Stream(Protocol):
+    def events(self, events: Sequence[Event], last: bool) -> Iterator[dict[str, Any] | str]:
+        """What to send for these. A dict goes as JSON, and a string as it is."""
+
+
+@dataclass(frozen=True)
+class Call:
+    requests: Sequence[Request]
+    render: Callable[[list[Reply]], Any]
+    stream: Stream | None = None  # used in place of `render` when the caller asked for a stream
+
+
+def plain_error(failure: Failure) -> tuple[int, dict[str, Any]]:
+    return failure.status, {"error": failure.message}
+
+
+def refuse(fields: Fields, unsupported: Unsupported) -> None:
+    """What we don't do is refused by name, never ignored."""
+    for name, (things, harmless) in unsupported.items():
+        field, value = fields.find(name)
+        if value is not None and value not in harmless:
+            raise InputError(f"`{field}` asks for {things}, which are not supported: leave it out.")
+
+
+def first_samples(requests: Sequence[Request], replies: Sequence[Reply]) -> list[Reply]:
+    """One reply for each request, to count what its samples share. `replies` are in index order."""
+    firsts, index = [], 0
+    for request in requests:
+        firsts.append(replies[index])
+        index += request.decoding.samples
+    return firsts
+
+
+def total_usage(requests: Sequence[Request], replies: Sequence[Reply]) -> Usage:
+    """A prompt counts once, however many samples it has."""
+    firsts = first_samples(requests, replies)
+    return Usage(
+        sum(reply.usage.prompt_tokens for reply in firsts),
+        sum(reply.usage.cached_tokens for reply in firsts),
+        sum(reply.usage.completion_tokens for reply in replies),
+    )
+
+
+def finite_logprob(token: TokenInfo) -> float:
+    return max(_LEAST_LOGPROB, token.logprob or 0.0)

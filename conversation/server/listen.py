@@ -1,0 +1,81 @@
+"""Puts the app on a port, and keeps it there until a signal comes or the model fails to load."""
+
+import ipaddress
+import logging
+import os
+import signal
+import socket
+
+import uvicorn
+from fastapi import FastAPI
+
+from conversation.errors import InputError
+from conversation.server.app import create_app
+from conversation.server.options import ServerOptions
+from conversation.settings import Settings
+
+logger = logging.getLogger("conversation.server")
+
+# Longer than the minute for which load balancers keep an idle connection, so that they close it first.
+_KEEP_ALIVE_SECONDS = 75
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: FastAPI) -> None:
+        self.service = app.state.service
+        config = uvicorn.Config(
+            app,
+            root_path=self.service.options.root_path,
+            ws="none",
+            log_config=None,
+            log_level="warning",
+            access_log=False,  # it would log query strings, which hold prompts
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self.service.load_error is not None
+
+
+def guarded(settings: Settings, host: str) -> Settings:
+    """The settings for a server on `host`. Beyond loopback, prompts are hidden and an open door is named."""
+    if all(ipaddress.ip_address(address[0]).is_loopback for _, address in _addresses(host, 0)):
+        return settings
+    if settings.api_key is None:
+        logger.warning("Anyone who can reach %s can use this server: set CONVERSATION_API_KEY.", host)
+    return settings.model_copy(update={"allow_dry_run": bool(settings.allow_dry_run)})
+
+
+def _addresses(host: str, port: int) -> list[tuple[socket.AddressFamily, tuple]]:
+    try:
+        found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    except (OSError, UnicodeError):
+        raise InputError(f"The host '{host}' is not known: change `--host`.") from None
+    return sorted(((family, address) for family, _, _, _, address in found), key=lambda each: each[0])
+
+
+def bind(host: str, port: int) -> socket.socket:
+    family, address = _addresses(host, port)[0]  # IPv4 where there is a choice: every client tries it
+    try:
+        both = family == socket.AF_INET6 and address[0] == "::" and socket.has_dualstack_ipv6()
+        listener = socket.create_server(address, family=family, dualstack_ipv6=both)
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise InputError(f"Can't listen on {host}:{port} ({reason}): change `--host` or `--port`.") from None
+    # Connections inherit this. Without it, a body can wait 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def serve(settings: Settings, options: ServerOptions, host: str, port: int) -> None:
+    server = Server(create_app(settings, options))
+    with bind(host, port) as listener:
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        logger.info("Loading %s. Listening on %s, with the chat page at %s/ui", settings.model, url, url)
+        # uvicorn raises the signal again once running replies are done. For us that is a clean exit.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        server.run([listener])
+    if server.service.load_error:
+        raise server.service.load_error

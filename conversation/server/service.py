@@ -1,0 +1,81 @@
+"""The bot as the server holds it: loading, ready or stopped, with a bounded queue in front."""
+
+import asyncio
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from conversation.server.failures import RefusedError
+from conversation.server.options import ServerOptions
+from conversation.server.wakeups import Wakeups
+from conversation.settings import Settings
+
+if TYPE_CHECKING:
+    from conversation.chat import Chat
+
+logger = logging.getLogger("conversation.server")
+
+# Enough that one huge history holds up no one, and few enough to leave the cores to the engine.
+_PROMPT_THREADS = 4
+
+
+class Service:
+    """Apart from the loading thread, only the event loop touches this."""
+
+    def __init__(self, settings: Settings, options: ServerOptions, chat: "Chat | None") -> None:
+        self.settings, self.options, self.chat = settings, options, chat
+        self.load_error: Exception | None = None
+        self.admitted = 0  # replies that are running or waiting
+        self.workers = ThreadPoolExecutor(_PROMPT_THREADS, "conversation-prompt")
+        self.wakeups = Wakeups()
+        self._owns_chat = chat is None
+
+    def start_loading(self) -> None:
+        if self._owns_chat:
+            threading.Thread(target=self._load, name="conversation-load", daemon=True).start()
+
+    def _load(self) -> None:
+        try:
+            from conversation.chat import Chat  # here, so that the port opens before torch is imported
+
+            self.chat = Chat(self.settings)
+        except Exception as error:
+            self.load_error = error
+            return
+        info = self.chat.info
+        logger.info(
+            "Ready: %s, %s %s on %s.", self.chat.model_name, info.engine, info.quantization, info.device
+        )
+
+    async def close(self) -> None:
+        self.workers.shutdown(wait=False, cancel_futures=True)
+        if self._owns_chat and self.chat:
+            await asyncio.to_thread(self.chat.close)
+
+    @property
+    def state(self) -> str:
+        if self.chat is None:
+            return "failed" if self.load_error else "loading"
+        return "ok" if self.chat.engine.alive else "stopped"
+
+    def ready(self) -> "Chat":
+        state = self.state
+        if state == "ok" and self.chat:
+            return self.chat
+        reasons = {
+            "loading": "The model is still loading: try again in a moment.",
+            "failed": "The model could not be loaded: see the server's log.",
+            "stopped": "The engine has stopped: restart the server.",
+        }
+        raise RefusedError("unavailable", reasons[state])
+
+    @property
+    def capacity(self) -> int:
+        return self.ready().info.max_batch + self.options.max_queue
+
+    def admit(self) -> None:
+        """Take one place. A request for many replies takes the rest once parsed, even past the bound."""
+        if self.admitted >= self.capacity:
+            raise RefusedError("overloaded", "The server's queue is full: try again in a moment.")
+        self.admitted += 1
