@@ -21,7 +21,7 @@ from conversation.errors import ModelError
 Progress = Callable[[int, int], None]
 """Told how many of how many parts of the weights are loaded."""
 
-_DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
 # Recurrent and ALiBi models state no context.
 _ASSUMED_CONTEXT = 2048
@@ -62,7 +62,7 @@ class ModelFiles:
             names = self._shards(f"{single}.index.json") or [single]
             paths = [self.folder / name for name in names]
             if self.commit and not all(path.is_file() for path in paths):
-                _download(self.name, self.commit, names)
+                download(self.name, self.commit, names)
             if all(path.is_file() for path in paths):
                 return paths
             if names != [single]:
@@ -79,7 +79,7 @@ class ModelFiles:
 
 def find_model(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelFiles:
     local = Path(name).expanduser()
-    folder = local if local.is_dir() else _download(name, revision, _DESCRIPTIONS)
+    folder = local if local.is_dir() else download(name, revision, DESCRIPTIONS)
     if not (folder / "config.json").is_file():
         raise ModelError(f"{name} has no config.json: set `model` to a transformers checkpoint.")
     with _reading("config.json", name):
@@ -87,7 +87,7 @@ def find_model(name: str, revision: str | None = None, trust_remote_code: bool =
     return ModelFiles(name, folder, config, None if local.is_dir() else folder.name, trust_remote_code)
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def download(name: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         return Path(
             snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")

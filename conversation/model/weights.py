@@ -1,4 +1,4 @@
-"""Weights for the fused engine, rounded to int8 a few rows at a time so that the 16-bit size is never held."""
+"""Weights for the fused engine, rounded to int8 a few rows at a time: the 16-bit size is never held."""
 
 import zlib
 from collections.abc import Iterator, Sequence

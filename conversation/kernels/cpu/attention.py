@@ -27,6 +27,8 @@ from conversation.kernels.operands import PAGE_TOKENS, Ints
 
 TILE_QUERIES = 4
 _TILES_PER_TASK = 8
+# Pages lie scattered, so the processor can't guess the next one.
+_PAGES_AHEAD = 2
 
 
 class Heads(NamedTuple):
@@ -181,18 +183,22 @@ def _tile(
 
 
 @inlined
+def _page_and_following(table: Ints, number: int, seen: tuple[int, int]) -> tuple[np.int64, np.int64]:
+    return np.int64(table[number]), np.int64(table[min(number + _PAGES_AHEAD, seen[1] - 1)])
+
+
+@inlined
 def _score(
     pages: Pages, table: Ints, seen: tuple[int, int], layer: int, head: int, width: int, scratch: Float32s
 ) -> None:
     shrink = splat(1 / np.sqrt(width))
     for number in range(seen[0], seen[1]):
-        page, following = np.int64(table[number]), np.int64(table[min(number + 1, seen[1] - 1)])
+        page, following = _page_and_following(table, number, seen)
         prefetch(pages.scales, (following, layer, head, 0))
         prefetch(pages.scales, (following, layer, head, PAGE_TOKENS))
         s0 = s1 = s2 = s3 = splat(0.0)
         for at in range(width):
             prefetch(pages.keys, (following, layer, head, at * PAGE_TOKENS))
-            prefetch(pages.values, (page, layer, head, at * PAGE_TOKENS))
             keys = load_int16(pages.keys, (page, layer, head, at * PAGE_TOKENS))
             s0 = fma(keys, load_one(scratch, (0, at)), s0)
             s1 = fma(keys, load_one(scratch, (1, at)), s1)
@@ -217,7 +223,7 @@ def _soften(
     scratch: Float32s,
     query: int,
 ) -> None:
-    """Scores to weights, with the values' scales folded in. A slot out of view may hold anything, even NaN."""
+    """Scores to weights, with the values' scales folded in. A slot out of view may hold even NaN."""
     row, top, zero = TILE_QUERIES + query, splat(-np.inf), splat(0.0)
     for at in range(seen[0] * PAGE_TOKENS, seen[1] * PAGE_TOKENS, PAGE_TOKENS):
         top = maximum(between(oldest - at, newest - at, load(scratch, (row, at)), top), top)
@@ -234,18 +240,22 @@ def _soften(
 
 @inlined
 def _mix(pages: Pages, table: Ints, seen: tuple[int, int], layer: int, head: int, scratch: Float32s) -> None:
-    for at in range(0, pages.values.shape[3] // PAGE_TOKENS, LANES):
-        y0 = y1 = y2 = y3 = splat(0.0)
-        for number in range(seen[0], seen[1]):
-            page = np.int64(table[number])
+    width = pages.values.shape[3] // PAGE_TOKENS
+    scratch[:TILE_QUERIES, :width] = 0
+    for number in range(seen[0], seen[1]):
+        page, following = _page_and_following(table, number, seen)
+        for at in range(0, width, LANES):
+            y0, y1 = load(scratch, (0, at)), load(scratch, (1, at))
+            y2, y3 = load(scratch, (2, at)), load(scratch, (3, at))
             for token in range(PAGE_TOKENS):
+                prefetch(pages.values, (following, layer, head, (at + token) * LANES))
                 values = load_int16(pages.values, (page, layer, head, (at + token) * LANES))
                 position = number * PAGE_TOKENS + token
                 y0 = fma(values, load_one(scratch, (4, position)), y0)
                 y1 = fma(values, load_one(scratch, (5, position)), y1)
                 y2 = fma(values, load_one(scratch, (6, position)), y2)
                 y3 = fma(values, load_one(scratch, (7, position)), y3)
-        store(scratch, (0, at), y0)
-        store(scratch, (1, at), y1)
-        store(scratch, (2, at), y2)
-        store(scratch, (3, at), y3)
+            store(scratch, (0, at), y0)
+            store(scratch, (1, at), y1)
+            store(scratch, (2, at), y2)
+            store(scratch, (3, at), y3)

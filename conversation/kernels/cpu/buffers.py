@@ -79,7 +79,7 @@ class Rounded(NamedTuple):
 
 
 class Pages(NamedTuple):
-    """The KV cache, as int16 with a scale for each token and head: half of fp32's size, and closer than fp16."""
+    """The KV cache: int16 with a scale for each token and head, which is as small as fp16 and closer."""
 
     keys: NDArray[np.int16]  # [page, layer, head, dimension * 16 + token]
     values: NDArray[np.int16]  # [page, layer, head, (dimension // 16 * 16 + token) * 16 + dimension % 16]

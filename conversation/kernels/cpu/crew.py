@@ -24,6 +24,8 @@ from conversation.kernels.cpu.lanes import call, instruction
 _CLAIMED, _FINISHED = 0, 16  # on cache lines of their own
 _STAGE_START, _STAGE_END, _ITEMS, _TASK, _HOLDS_TASK = range(5)
 _SPINS_BEFORE_YIELDING = 200
+# A few milliseconds. A helper that sleeps between steps is often woken on the caller's own core.
+_YIELDS_BEFORE_SLEEPING = 5000
 # Several tasks a thread, so that fast cores can take over from slow ones.
 _TASKS_PER_THREAD = 4
 
@@ -38,26 +40,29 @@ class Member(NamedTuple):
     """One thread's view of a step."""
 
     counts: NDArray[np.int64]  # shared: tasks claimed and finished since the step began
+    steps: NDArray[np.int64]  # shared: how many steps have begun
+    step: int
     own: NDArray[np.int64]
     number: int
     threads: int
 
 
 class Crew:
-    """The calling thread, and helpers that sleep between steps."""
+    """The calling thread, and helpers that sleep when no step follows soon."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
+        self._steps = np.zeros(16, np.int64)
         self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(threads - 1)]
         for inbox in self._inboxes:
             threading.Thread(target=_serve, args=(inbox,), name="conversation-kernels", daemon=True).start()
             weakref.finalize(self, inbox.put, None)
 
     def run(self, function: Callable[..., Any], *operands: Any) -> None:
-        """Returns when every task of `function(member, *operands)` is finished."""
-        counts = np.zeros(2 * _FINISHED, np.int64)
+        """Runs `function(member, *operands)` to its end. It must `enter` first and `leave` last."""
+        shared = np.zeros(2 * _FINISHED, np.int64), self._steps, int(self._steps[0]) + 1
         first, *others = (
-            Member(counts, np.zeros(16, np.int64), n, self.threads) for n in range(self.threads)
+            Member(*shared, np.zeros(16, np.int64), n, self.threads) for n in range(self.threads)
         )
         for inbox, member in zip(self._inboxes, others, strict=True):
             inbox.put((function, member, *operands))
@@ -97,6 +102,22 @@ def _pause(builder: Any) -> None:
 @instruction(types.none)
 def _yield(builder: Any) -> None:
     call(builder, "conversation_yield", ir.IntType(32))
+
+
+@inlined
+def enter(member: Member) -> None:
+    # Only now, with the GIL let go, so that a lingering helper can take it without sleeping.
+    if member.number == 0:
+        _increment(member.steps, (0,))
+
+
+@inlined
+def leave(member: Member) -> None:
+    if member.number > 0:
+        for _ in range(_YIELDS_BEFORE_SLEEPING):
+            if _read(member.steps, (0,)) > member.step:
+                break
+            _yield()
 
 
 @inlined

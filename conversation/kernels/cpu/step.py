@@ -7,7 +7,7 @@ import numpy as np
 from conversation.kernels.cpu.attention import Heads, Rows, attend, rotate_and_store
 from conversation.kernels.cpu.buffers import Float32s, Matrix, Pages, Rounded
 from conversation.kernels.cpu.compiling import entry_point, sources_digest
-from conversation.kernels.cpu.crew import Member
+from conversation.kernels.cpu.crew import Member, enter, leave
 from conversation.kernels.cpu.matmul import multiply
 from conversation.kernels.cpu.rowwise import normalize, round_rows, swiglu
 from conversation.kernels.operands import Ints
@@ -47,6 +47,7 @@ def _compiled() -> Any:
         layers, width, eps = len(net.qkv.panels), net.width, net.heads.eps
         # As numpy values, because numba compiles a function again for each literal it is called with.
         write, add, only = np.bool_(False), np.bool_(True), np.int64(0)
+        enter(member)
         for layer in range(layers):
             normalize(member, hidden, work.all_rows, net.gains, 2 * layer, width, eps, normed, x)
             multiply(member, x, net.qkv, layer, work.qkv, write)
@@ -60,6 +61,7 @@ def _compiled() -> Any:
             multiply(member, x, net.down, layer, hidden, add)
         normalize(member, hidden, work.logit_rows, net.gains, 2 * layers, width, eps, normed, x)
         multiply(member, x, net.head, only, work.logits, write)
+        leave(member)
         return digest
 
     return entry_point(step)
