@@ -21,7 +21,7 @@ class SavedChat:
 
 
 def read_chat(path: Path, limits: Limits) -> SavedChat:
-    data = textfiles.read_bytes(path, limits.max_request_bytes)
+    data = textfiles.read_bytes(path, limits.max_request_bytes, "max_request_bytes")
     saved = textfiles.parse_json(textfiles.decode(data, str(path)), str(path))
     if isinstance(saved, dict):
         textfiles.check_format(saved.get("format"), CHAT_FORMAT, f"in {path}")

@@ -80,7 +80,9 @@ class Settings(Limits):
 def load_settings(path: str | os.PathLike[str] | None = "", /, **arguments: Any) -> Settings:
     """`path` is a folder or a Hub id. An argument that is None counts as not given."""
     path = os.fspath(path or "")
-    folder = Path(path).expanduser().resolve() if path and Path(path).expanduser().is_dir() else None
+    folder = (
+        textfiles.expanded(path).resolve() if path and textfiles.is_folder(textfiles.expanded(path)) else None
+    )
     values = _from_file(folder) if folder else {}
     values |= _from_environment() | _checked(arguments, "in the arguments")
     if path and not folder and not _HUB_ID.fullmatch(path):
@@ -110,11 +112,22 @@ def _model_at(path: str, folder: Path | None) -> str:
 
 def _is_beside_handler(model: str) -> bool:
     """Code beside the running handler.py is as trusted as the handler itself."""
-    return Path(model).resolve() == _HANDLER_FOLDER and (_HANDLER_FOLDER / "handler.py").is_file()
+    folder = textfiles.expanded(model)
+    return (
+        textfiles.is_folder(folder)
+        and folder.resolve() == _HANDLER_FOLDER
+        and (folder / "handler.py").is_file()
+    )
 
 
 def _from_file(folder: Path) -> dict[str, Any]:
-    file = next((entry for entry in sorted(folder.iterdir()) if entry.name.lower() == SETTINGS_FILE), None)
+    # Notepad adds `.txt`, and Windows hides it.
+    files = (
+        entry
+        for entry in sorted(folder.glob("*"))
+        if entry.name.lower().removesuffix(".txt") == SETTINGS_FILE
+    )
+    file = next(files, None)
     if file is None:
         return {}
     text = textfiles.decode(textfiles.read_bytes(file, MIB), str(file))
@@ -129,9 +142,9 @@ def _from_file(folder: Path) -> dict[str, Any]:
             textfiles.check_format(value, SETTINGS_FORMAT, where)
     # A file's paths are relative to it, because the platform starts us in another folder.
     for name in {"model", "care_model", "persona", "persona_dir"} & values.keys():
-        beside = folder / values[name]
-        if name == "persona_dir" or (beside.is_file() if name == "persona" else beside.is_dir()):
-            values[name] = str(folder / Path(values[name]).expanduser())
+        beside = folder / textfiles.expanded(values[name])
+        if name == "persona_dir" or (textfiles.is_file if name == "persona" else textfiles.is_folder)(beside):
+            values[name] = str(beside)
     return values
 
 
@@ -139,7 +152,7 @@ def _from_environment() -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name in Settings.model_fields:
         variable = f"CONVERSATION_{name.upper()}"
-        values |= _checked({name: os.environ.get(variable, "").strip()}, f"in {variable}")
+        values |= _checked({name: os.environ.get(variable)}, f"in {variable}")
     return values
 
 
@@ -147,7 +160,8 @@ def _checked(given: Mapping[str, Any], where: str) -> dict[str, Any]:
     """The values that are set, in their right types."""
     for name in given.keys() - Settings.model_fields.keys():
         raise InputError(f"There is no setting `{name}` ({where}).{suggestion(name, Settings.model_fields)}")
-    values = {name: value for name, value in given.items() if value is not None and value != ""}
+    stripped = {name: value.strip() if isinstance(value, str) else value for name, value in given.items()}
+    values: dict[str, Any] = {name: value for name, value in stripped.items() if value not in (None, "")}
     try:
         return Settings(**values).model_dump(include=set(values))
     except ValidationError as error:

@@ -13,6 +13,9 @@ from typing import Any
 
 from conversation.errors import InputError, LimitError
 
+# Unlike Path's methods, these and `expanded` take any text, however long or odd, without raising.
+is_file, is_folder = os.path.isfile, os.path.isdir
+
 # UTF-32 comes first: its little-endian mark starts with UTF-16's.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -20,16 +23,31 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# tomllib's time grows with the square of a dotted key's length.
+_LONG_DOTTED_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
+_PLACE = re.compile(r"line (\d+), column (\d+)")
+# What pasting and other languages leave behind, by the character at which a parser stops.
+_STRAY = (
+    ("`", "remove the ``` marks"),
+    ("\u00a0\u202f\u3000\u200b\ufeff", "replace the unusual space there with a plain one"),
+    ("“”„‘’", "use straight quotes"),
+)
 
 
-def read_bytes(path: Path, most: int) -> bytes:
+def expanded(path: str) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def read_bytes(path: Path, most: int, setting: str | None = None) -> bytes:
+    """`setting` names the one that raises `most`."""
     try:
         with path.open("rb") as file:
             data = file.read(most + 1)
     except OSError as error:
         raise InputError(f"{path} can't be read ({error.strerror}): check the path.") from None
     if len(data) > most:
-        raise LimitError(f"{path} is larger than the limit of {most:,} bytes.")
+        remedy = f"shorten it, or raise `{setting}`" if setting else "shorten it"
+        raise LimitError(f"{path} is larger than the limit of {most:,} bytes: {remedy}.")
     return data
 
 
@@ -77,10 +95,12 @@ def _encoding(data: bytes) -> str:
 
 
 def parse_toml(text: str, label: str) -> dict[str, Any]:
+    if _LONG_DOTTED_KEY.search(text):
+        raise InputError(f"{label} is nested too deeply.")
     try:
         return tomllib.loads(text)
     except ValueError as error:
-        raise InputError(f"{label} is not valid TOML: {error}.") from None
+        raise InputError(f"{label} is not valid TOML: {error}{_remedy(text, str(error))}.") from None
     except RecursionError:
         raise InputError(f"{label} is nested too deeply.") from None
 
@@ -89,14 +109,29 @@ def parse_json(text: str, label: str) -> Any:
     try:
         return json.loads(text, strict=False)
     except json.JSONDecodeError as error:
-        cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        raise InputError(
-            f"{label} is not valid JSON: {cause} (at line {error.lineno}, column {error.colno})."
-        ) from None
+        cause = error.msg.removesuffix(" at").removesuffix(" starting") if text.strip() else "It is empty"
+        cause += f" (at line {error.lineno}, column {error.colno})"
+        raise InputError(f"{label} is not valid JSON: {cause}{_remedy(text, cause)}.") from None
     except ValueError:
         raise InputError(f"{label} holds a number that is too long: shorten it.") from None
     except RecursionError:
         raise InputError(f"{label} is nested too deeply.") from None
+
+
+def _remedy(text: str, complaint: str) -> str:
+    """A parser says what it expected. This says what it found, where that is hard to see."""
+    if not (place := _PLACE.search(complaint)):
+        return ""
+    lines = text.split("\n")
+    at = sum(len(line) + 1 for line in lines[: int(place[1]) - 1]) + int(place[2]) - 1
+    found, before = text[at : at + 1], text[:at].rstrip()
+    if "\\" in complaint or "hex value" in complaint:
+        return "; write each backslash twice"
+    if text.startswith(("//", "/*"), at):
+        return "; remove the comment"
+    if found in ("}", "]") and before.endswith(","):
+        return "; remove the comma before it"
+    return next((f"; {remedy}" for characters, remedy in _STRAY if found and found in characters), "")
 
 
 def check_format(version: Any, known: int, where: str) -> None:

@@ -18,7 +18,7 @@ Result = Mapping[str, Any]
 
 class Bot(Protocol):
     def answer(self, messages: Sequence[Message], write: Callable[[str], None]) -> Result:
-        """Passes the reply to `write` as it comes, and returns the handler's result."""
+        """Passes the reply to `write` as it comes, and returns the rest of the handler's result."""
 
     def close(self) -> None: ...
 
@@ -30,14 +30,13 @@ class LocalBot:
         self._chat = load_chat(settings, load_engine=not parameters.get("dry_run"))
 
     def answer(self, messages: Sequence[Message], write: Callable[[str], None]) -> Result:
-        call, replies = self._call(messages), []
-        with self._chat.start(call.requests) as generation:
+        with self._chat.start(self._call(messages).requests) as generation:
             for event in generation:
                 if isinstance(event, Delta):
                     write(event.text)
                 else:
-                    replies.append(event)
-        return endpoint.render(call, replies, self._chat.info)[0]
+                    reply = event
+        return endpoint.extras(reply) | {"details": {"finish_reason": reply.finish_reason}}
 
     def close(self) -> None:
         self._chat.close()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from conversation import textfiles
 from conversation.cli.options import with_settings
 from conversation.cli.replies import Facts, Seed, Temperature, UserName
 from conversation.cli.terminal import warn
@@ -72,7 +73,7 @@ def _remote_persona(settings: Settings, saved: str | None) -> tuple[str | None, 
 
     if "persona" not in settings.model_fields_set:
         return saved, None
-    if settings.persona_dir or Path(settings.persona).expanduser().is_file():
+    if settings.persona_dir or textfiles.is_file(textfiles.expanded(settings.persona)):
         return local_persona(settings, None)
     return settings.persona, None
 

@@ -42,7 +42,7 @@ def _flag(name: str) -> inspect.Parameter:
     help_text = field.description if field.default is None else f"{field.description} ({field.default})"
     panel = "Limits" if name in Limits.model_fields else "Settings"
     if bool in kinds:
-        return _unset(name, Annotated[bool | None, typer.Option(help=help_text, rich_help_panel=panel)])
+        return _unset(name, Annotated[bool | None, typer.Option(help=help_text, rich_help_panel="Switches")])
     if get_origin(field.annotation) is Literal:
         help_text = f"{field.description}: {', '.join(kinds)} ({field.default})"
     flag, metavar = f"--{name.replace('_', '-')}", "N" if int in kinds else "TEXT"

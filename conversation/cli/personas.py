@@ -113,8 +113,8 @@ def _import(source: Path, output: Path | None, force: bool, settings: Settings) 
     if source.suffix.lower() == ".toml":
         raise InputError(f"{source} is in our format already: copy it to where you want it.")
     persona = read_persona(source, settings)
-    target = output or Path(settings.persona_dir or ".").expanduser()
-    if output is None or os.path.isdir(target):  # noqa: PTH112 (Path's raises)
+    target = output or textfiles.expanded(settings.persona_dir or ".")
+    if output is None or textfiles.is_folder(target):
         target /= f"{name_of(source)}.toml"
     if target.suffix.lower() != ".toml":
         raise InputError("--output must be a folder that exists, or a file whose name ends in .toml.")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 
+from conversation import textfiles
 from conversation.cli.bots import Bot
 from conversation.cli.keyboard import messages_from_stdin
 from conversation.cli.replies import report
@@ -118,7 +119,7 @@ class Session:
         remark("Took back the last exchange.")
 
     def _save_as(self, name: str | None) -> None:
-        file = Path(os.path.expanduser(name.strip("\"' "))) if name else self._file  # noqa: PTH111
+        file = textfiles.expanded(name.strip("\"' ")) if name else self._file
         if file is None:
             raise InputError("Name a file, as in /save chat.json.")
         if file != self._file:

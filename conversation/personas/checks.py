@@ -100,7 +100,10 @@ def validated(model: type[_Model], fields: Any, label: str, toml: str = "") -> _
     where = f"{label}{textfiles.line_of(path, toml)}"
     if problem["type"] == "extra_forbidden":
         table = ["", *(part for part in path if isinstance(part, str))][-2]
-        hint = suggestion(str(path[-1]), _TABLES[table].model_fields)
+        known = _TABLES[table].model_fields
+        # Outside a file of ours, a name that is like none of these may be a user's words.
+        if not (hint := suggestion(str(path[-1]), known)) and not toml:
+            raise InputError(f"There is an unknown field in {where}: use only {', '.join(known)}.")
         raise InputError(f"A persona has no field `{field}` (in {where}).{hint}")
     if problem["type"] == "missing":
         raise InputError(f"`{field}` is missing from {where}: add it.")

@@ -40,7 +40,8 @@ def _parts(file_name: str) -> set[str]:
 
 
 def read_persona(file: Path, limits: Limits) -> Persona:
-    persona = from_bytes(textfiles.read_bytes(file, limits.max_persona_bytes), file.name, limits)
+    data = textfiles.read_bytes(file, limits.max_persona_bytes, "max_persona_bytes")
+    persona = from_bytes(data, file.name, limits)
     return persona if persona.name else persona.model_copy(update={"name": name_of(file)[:200]})
 
 

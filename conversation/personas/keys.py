@@ -1,6 +1,7 @@
 """Looks for lore keys in text, within a time limit."""
 
 import time
+import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -9,17 +10,17 @@ import regex
 from conversation.personas import patterns
 from conversation.personas.macros import Macros
 
-_SECONDS = 0.25
-_PATTERN_SECONDS = 0.05
+_SECONDS = 0.3
+_SECONDS_A_PATTERN = 0.05
+_MOST_TIMEOUTS = 3  # after these no pattern is tried, which leaves time for the plain keys
 _LONGEST_PASSAGE = 32_000
 # A letter or digit of a script that puts spaces between its words.
 _SPACED = r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]]"
 _WORD_START = regex.compile(rf"(?<!{_SPACED})(?={_SPACED})", regex.VERSION1)
 
 
-def _marked(text: str) -> str:
-    """With a mark before each word, a plain search finds `art` in `artist` and not in `start`."""
-    return _WORD_START.sub("\0", " ".join(text.split()))
+def _tidy(text: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
 class Passage:
@@ -27,18 +28,22 @@ class Passage:
 
     def __init__(self, texts: Sequence[str]) -> None:
         self.text = "\n".join(texts)[-_LONGEST_PASSAGE:]
+        self._folded = _tidy(self.text).casefold()
+
+    def holds(self, words: str, case_sensitive: bool) -> bool:
+        """From the start of a word on: `art` is in `artist` and not in `start`."""
+        if words.casefold() not in self._folded:
+            return False
+        marked = _WORD_START.sub("\0", words)
+        return marked in self._marked if case_sensitive else marked.casefold() in self._marked.casefold()
 
     @cached_property
-    def marked(self) -> str:
-        return _marked(self.text)
-
-    @cached_property
-    def folded(self) -> str:
-        return self.marked.casefold()
+    def _marked(self) -> str:
+        return _WORD_START.sub("\0", _tidy(self.text))
 
 
 class KeySearch:
-    """Serves one prompt. Its clock is the thread's own, so a busy machine changes no result."""
+    """Serves one prompt. Its clock is the thread's own, so waiting on a busy machine doesn't count."""
 
     def __init__(self, macros: Macros) -> None:
         self._macros = macros
@@ -56,20 +61,19 @@ class KeySearch:
             if self.out_of_time():
                 return False
             if patterns.is_pattern(key):
-                if any(self._matches(key, passage) for passage in passages):
-                    return True
-            elif (words := _marked(self._macros.fill(key))) and any(
-                words in passage.marked if case_sensitive else words.casefold() in passage.folded
-                for passage in passages
-            ):
+                found = any(self._matches(key, passage) for passage in passages)
+            else:
+                words = _tidy(self._macros.fill(key))
+                found = bool(words) and any(passage.holds(words, case_sensitive) for passage in passages)
+            if found:
                 return True
         return False
 
     def _matches(self, key: str, passage: Passage) -> bool:
-        if key in self._slow or not (pattern := patterns.compiled(key)):
+        if key in self._slow or len(self._slow) >= _MOST_TIMEOUTS or not (pattern := patterns.compiled(key)):
             return False
         try:
-            return pattern.search(passage.text, timeout=_PATTERN_SECONDS) is not None
+            return pattern.search(passage.text, timeout=_SECONDS_A_PATTERN) is not None
         except (TimeoutError, MemoryError):
             self._slow.add(key)
             self.gave_up = True

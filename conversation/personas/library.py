@@ -1,11 +1,11 @@
 """The personas that a request may name."""
 
 import logging
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from conversation import textfiles
 from conversation.errors import InputError, suggestion
 from conversation.personas.files import from_json, is_persona_file, name_of, read_persona
 from conversation.personas.persona import Persona
@@ -28,7 +28,7 @@ class PersonaLibrary:
         self._personas = {name_of(file): read_persona(file, Limits()) for file in _files_in(_BUILT_IN)}
         self.problems: dict[str, str] = {}  # why a file of the directory was left out, by its name
         if directory:
-            self._add_folder(Path(os.path.expanduser(directory)))  # noqa: PTH111 (Path's raises)
+            self._add_folder(textfiles.expanded(directory))
         self.default_name = self._find(default) or self._add_file(default)
         self.default = self.choose(self.default_name)
 
@@ -71,12 +71,12 @@ class PersonaLibrary:
                 self._personas[name] = read_persona(file, self._limits)
             except InputError as error:
                 self._personas.pop(name, None)
-                self.problems[name] = str(error)
+                self.problems[name] = str(error).replace(str(file), file.name)  # callers read it
                 log.warning("The persona '%s' was left out. %s", name, error)
 
     def _add_file(self, path: str) -> str:
-        file = Path(os.path.expanduser(path))  # noqa: PTH111
-        if not os.path.exists(file):  # noqa: PTH110
+        file = textfiles.expanded(path)
+        if not textfiles.is_file(file):
             raise InputError(
                 f"The setting `persona` is neither a file nor one of: {', '.join(sorted(self._personas))}."
                 + suggestion(path, self._personas)

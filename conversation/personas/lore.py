@@ -35,18 +35,20 @@ def choose_lore(
     search = KeySearch(macros)
     active = _Scan(persona, messages, greeting, macros, search).active()
     kept: dict[int, str] = {}
-    left, warnings = persona.lore_tokens, []
+    budget = left = persona.lore_tokens
+    warnings = []
     # Permanent entries are served first, so that what a turn mentions never changes the cached start.
     for n in sorted(active, key=lambda n: (not persona.lore[n].permanent, -_priority(persona.lore[n]), n)):
         entry = persona.lore[n]
         if not (text := macros.fill(entry.content, turn="" if entry.permanent else turn).strip()):
             continue
-        if len(text) <= left * _CHARACTERS_A_TOKEN and (cost := count_tokens(text)) <= left:
+        cost = count_tokens(text) if len(text) <= budget * _CHARACTERS_A_TOKEN else budget + 1
+        if cost <= left:
             kept[n], left = text, left - cost
-        else:
-            warnings = [f"Some lore was left out to stay within {persona.lore_tokens} tokens."]
-            if not entry.permanent and search.out_of_time():
-                break
+            continue
+        warnings = [f"Some lore was left out to stay within {budget} tokens."]
+        if cost <= budget:  # one that could never fit doesn't take the lower ones with it
+            break
     if search.gave_up:
         warnings.append("Some lore keys took too long to search for, and were skipped.")
     places: dict[str, list[str]] = {"before": [], "after": [], "mentioned": []}

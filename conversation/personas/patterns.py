@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate
 from math import prod
 
 import regex
@@ -15,8 +16,9 @@ _FLAGS = {"i": regex.IGNORECASE, "m": regex.MULTILINE, "s": regex.DOTALL}
 _FOREIGN_GROUP = re.compile(r"\(\?(?![:=!<]|i\))")
 _REPEAT = re.compile(r"(\)?)(?:\+|\{(\d+))")
 _LONGEST = 500
-_MOST_UNROLLED = 20_000
-_MOST_CHARACTERS = 20_000
+# Sizes in characters, with repeats written out.
+_MOST_IN_ONE = 1000
+_MOST_IN_ALL = 25_000
 
 
 def is_pattern(key: str) -> bool:
@@ -28,10 +30,10 @@ def compiled(key: str) -> regex.Pattern[str] | None:
     return _compiled(key) if len(key) <= _LONGEST else None
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=128)
 def _compiled(key: str) -> regex.Pattern[str] | None:
     source, _, flags = key[1:].rpartition("/")
-    if _FOREIGN_GROUP.search(source) or _unrolled_size(source) > _MOST_UNROLLED:
+    if _FOREIGN_GROUP.search(source) or _unrolled_size(source) > _MOST_IN_ONE:
         return None
     try:
         return regex.compile(source, sum(_FLAGS.get(flag, 0) for flag in set(flags)), cache_pattern=False)
@@ -49,9 +51,7 @@ def _unrolled_size(source: str) -> int:
 def unusable(entries: Sequence[Sequence[str]], label: str) -> list[str]:
     """Names the patterns that will never match, given each lore entry's keys."""
     found = [(n, key) for n, keys in enumerate(entries, 1) for key in keys if is_pattern(key)]
-    if sum(min(len(key), _LONGEST) for _, key in found) > _MOST_CHARACTERS:
-        raise LimitError(
-            f"The lore in {label} has over {_MOST_CHARACTERS:,} characters of regular expressions: "
-            "use plain keys."
-        )
+    sizes = (min(_unrolled_size(key[:_LONGEST]), _MOST_IN_ONE) for _, key in found)
+    if any(total > _MOST_IN_ALL for total in accumulate(sizes)):
+        raise LimitError(f"The lore in {label} has too many regular expressions: use plain keys for some.")
     return [f"an invalid or too costly pattern in lore entry {n}" for n, key in found if not compiled(key)]

@@ -15,7 +15,7 @@ def script_for(
 ) -> Script:
     macros = macros_of(persona, user_name)
     greeting = macros.fill(persona.greeting).strip()
-    turn = f"{len(messages)} {messages[-1].content}" if messages else ""
+    turn = f"{len(messages)} {messages[-1].content[:200]}" if messages else ""
     lore = Lore()
     if persona.lore:
         if greeting and messages and messages[0].role == "user":

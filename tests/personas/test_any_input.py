@@ -1,0 +1,89 @@
+"""Whatever a file holds, it gives an InputError, or a persona that works and survives an import."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from conversation.errors import InputError
+from conversation.personas.card_schema import Book, BookEntry, Card
+from conversation.personas.export import to_toml
+from conversation.personas.persona import LoreEntry, Persona, PersonaSampling
+from tests.support.cards import MODELFILE, TOML, card, charx, png, read, script, text_chunk
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+
+PIECES = [
+    "{{",
+    "}}",
+    "char",
+    "user",
+    "random:",
+    "roll:",
+    ",",
+    ":",
+    "/",
+    "(",
+    ")+",
+    "\n",
+    "<START>",
+    '"""',
+    "\\",
+]
+PIECES += ["@@", "@@@activate", "@@scan_depth ", "7", "tide", " ", "\ud800", "\0", "é", "/t.de/i"]
+texts = st.lists(st.sampled_from(PIECES), max_size=8).map("".join)
+scalars = texts | st.none() | st.booleans() | st.integers() | st.floats()
+values = texts | st.lists(texts, max_size=2) | scalars | st.dictionaries(texts, scalars, max_size=2)
+
+
+def tables(model, **fixed):
+    loose = st.dictionaries(st.sampled_from([*model.model_fields, "extensions", "other"]), values, max_size=2)
+    return st.builds(lambda usual, odd: usual | odd, st.fixed_dictionaries(fixed), loose)
+
+
+def entries(model):
+    return st.lists(tables(model, keys=st.lists(texts, max_size=2), content=texts), max_size=2)
+
+
+def works_or_is_refused(content, name):
+    try:
+        persona = read(content, name)
+    except InputError as error:
+        assert "\n" not in str(error)
+        return
+    assert script(read(to_toml(persona), "b.toml"), "tide 7") == script(persona, "tide 7")
+
+
+@seeded
+@given(tables(Card, name=texts, mes_example=texts, character_book=tables(Book, entries=entries(BookEntry))))
+def test_any_card(data):
+    works_or_is_refused({"spec": "chara_card_v3", "data": data}, "a.json")
+
+
+@seeded
+@given(tables(Persona, instructions=texts, lore=entries(LoreEntry), sampling=tables(PersonaSampling)))
+def test_any_fields_of_ours(fields):
+    works_or_is_refused(fields, "a.json")
+
+
+FILES = {
+    "a.toml": TOML.encode(),
+    "Modelfile": MODELFILE.encode(),
+    "a.json": json.dumps(card(), indent=1).encode(),
+    "a.png": png(text_chunk("chara", card()), text_chunk("ccv3", card(3), "iTXt+")),
+    "a.charx": charx({"card.json": json.dumps(card(3))}),
+}
+splices = st.tuples(
+    st.integers(0, 9999), st.integers(0, 4), st.binary(max_size=4) | st.text(max_size=2).map(str.encode)
+)
+
+
+@pytest.mark.parametrize("name", FILES)
+@seeded
+@given(st.lists(splices, min_size=1, max_size=3))
+def test_any_damage(name, damage):
+    data = bytearray(FILES[name])
+    for at, length, replacement in damage:
+        data[at % len(data) : at % len(data) + length] = replacement
+    works_or_is_refused(bytes(data), name)
