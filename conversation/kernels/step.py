@@ -9,6 +9,9 @@ from torch import Tensor
 
 from conversation.kernels.operands import PAGE_TOKENS, Batch, Ints, Linear
 
+# Capturable kernels may read `Step.spans` only in steps larger than this, which no graph holds.
+MOST_GRAPH_TOKENS = 256
+
 
 @dataclass(frozen=True)
 class Norm:

@@ -14,9 +14,10 @@ from conversation.model.torch_model import TorchModel
 from conversation.model.weights import RandomWeights
 
 _VOCABULARY = 256
-_PAGES = np.array([[5, 0, 7, 2, 8], [1, 6, 3, 4, 9]], np.int32)
+_PAGES = np.random.default_rng(0).permutation(50).astype(np.int32).reshape(2, -1)
 # New tokens of two sequences: a long prompt, a step beside a short prompt, a batch, one row, and drafts.
 _STEPS = ((70, 0), (1, 19), (1, 1), (1, 0), (4, 0))
+_GPU_STEPS = (*_STEPS, (300, 1))  # too long for a graph, so it takes other kernels
 _TOLERANCE = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.06}
 
 Builder = Callable[[ModelSpec, Weights], FusedModel]
@@ -41,7 +42,7 @@ def kernel_fault(build: Builder, spec: ModelSpec, device: torch.device, quantize
 def _logits(model: FusedModel) -> torch.Tensor:
     model.allocate(_PAGES.size, len(_PAGES))
     random, lengths, logits = np.random.default_rng(0), np.zeros(len(_PAGES), int), []
-    for step in _STEPS:
+    for step in _GPU_STEPS if model.device.type == "cuda" else _STEPS:
         counts = np.array([count for count in step if count])
         starts = np.cumsum([0, *counts], dtype=np.int32)
         positions = np.concatenate([lengths[n] + np.arange(count) for n, count in enumerate(counts)])

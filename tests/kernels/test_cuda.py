@@ -1,0 +1,183 @@
+"""The Triton kernels against the reference: on the GPU if there is one, else in Triton's interpreter."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+
+from conversation.kernels import reference
+from conversation.kernels.operands import PAGE_TOKENS, Linear
+from conversation.kernels.step import Layout, Norm, Projection, Residual, count_tiles, pack, unpack
+from conversation.model.device import compute_dtype, pick_device
+from conversation.model.spec import ModelSpec
+from conversation.model.torch_model import TorchModel
+from conversation.model.weights import RandomWeights, quantize
+from tests.support.batches import Conversations, allocate_spoiled, relative_error
+
+pytest.importorskip("triton")
+from conversation.kernels import cuda
+from conversation.kernels.cuda import tiles
+
+# The interpreter also computes the lanes that are masked off, and numpy warns of what they hold.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+
+DEVICE = pick_device()
+DTYPE = compute_dtype(DEVICE)
+CLOSE = 1e-4 if torch.float32 == DTYPE else 3e-2
+SMALL_H100, SMALL_T4 = tiles.Gpu(90, 4), tiles.Gpu(75, 4)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Picks tiles as for another GPU."""
+    return lambda gpu: monkeypatch.setattr(tiles, "gpu_of", lambda device: gpu)
+
+
+def noise(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def random_linear(outputs, inputs, int8=True, bias=True):
+    weight = noise(outputs, inputs) / math.sqrt(inputs)
+    linear = quantize(weight) if int8 else Linear(weight.to(DTYPE))
+    return dataclasses.replace(linear, bias=noise(outputs) if bias else None)
+
+
+def settled(residual):
+    return residual.values if residual.pending is None else residual.values + residual.pending.sum(0)
+
+
+def step_of(batch, tile_tokens):
+    layout = Layout(len(batch.tokens), len(batch.tokens), count_tiles(batch, tile_tokens).sum(), tile_tokens)
+    return unpack(torch.from_numpy(pack(batch, layout, 0)).to(DEVICE), layout, batch)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "rows", "width", "int8"),
+    [
+        pytest.param(SMALL_H100, 1, 600, True, id="one row, ragged"),
+        pytest.param(SMALL_H100, 1, 2048, True, id="one row, whole blocks"),
+        pytest.param(SMALL_H100, 1, 70, False, id="one row, floats"),
+        pytest.param(SMALL_H100, 3, 70, True, id="batch"),
+        pytest.param(SMALL_H100, 17, 600, True, id="split, ragged, one part empty"),
+        pytest.param(SMALL_H100, 33, 512, True, id="split, whole blocks"),
+        pytest.param(SMALL_H100, 129, 16, True, id="two blocks of rows"),
+        pytest.param(SMALL_H100, 3, 70, False, id="batch, floats"),
+        pytest.param(SMALL_T4, 3, 70, True, id="row by row"),
+        pytest.param(SMALL_T4, 9, 70, True, id="widened"),
+    ],
+)
+def test_an_mlp_and_a_head_equal_the_reference(pretend, gpu, rows, width, int8):
+    pretend(gpu)
+    stream, x, norm = noise(rows, width), noise(rows, 520, dtype=DTYPE), Norm(noise(width, dtype=DTYPE), 0.1)
+    output = random_linear(width, 520, int8) if width < 100 else None
+    gate_up, head = random_linear(2 * 21, width, int8), random_linear(37, width, int8, bias=False)
+
+    def run(kernels):
+        residual = Residual(stream.clone())
+        if output:
+            kernels.add_linear(residual, x, output)
+        return (
+            kernels.swiglu(residual, norm, gate_up),
+            kernels.logits(residual, norm, head),
+            settled(residual),
+        )
+
+    for got, expected in zip(run(cuda), run(reference), strict=True):
+        assert got.dtype == expected.dtype
+        assert relative_error(got, expected) < CLOSE
+
+
+def test_every_int8_value_is_widened_exactly():
+    weight = torch.arange(-127, 128, dtype=torch.int8, device=DEVICE)[None]
+    wide = cuda.linear.widened(Linear(weight, torch.ones(1, device=DEVICE)), DTYPE)
+    assert wide.weight.tolist() == weight.tolist()
+
+
+def test_a_large_matrix_is_widened_in_slices(pretend, monkeypatch):
+    pretend(SMALL_T4)
+    monkeypatch.setattr(cuda.linear, "_MOST_WIDENED", 16 * 40)
+    residual, norm, head = Residual(noise(9, 40)), Norm(noise(40, dtype=DTYPE), 1e-5), random_linear(37, 40)
+    assert relative_error(cuda.logits(residual, norm, head), reference.logits(residual, norm, head)) < CLOSE
+
+
+@pytest.mark.parametrize(("kernels", "rows"), [(cuda, 1), (cuda, 9), (reference, 1)])
+def test_fp16_does_not_overflow_and_keeps_nan(pretend, kernels, rows):
+    pretend(SMALL_T4)
+    norm = Norm(torch.ones(16, dtype=torch.float16, device=DEVICE), 1e-5)
+    gate_up, down = (quantize(torch.full((n, 16), w, device=DEVICE)) for n, w in [(32, 30.0), (16, 0.5)])
+    residual = Residual(torch.ones(rows, 16, device=DEVICE))
+    hidden = kernels.swiglu(residual, norm, gate_up)
+    kernels.add_linear(residual, hidden, down)
+    assert (hidden == 65504).all()
+    assert settled(residual).flatten().tolist() == pytest.approx([8 * 65504] * 16 * rows, rel=1e-2)
+    assert kernels.swiglu(Residual(residual.values * math.nan), norm, gate_up).isnan().all()
+
+
+@pytest.mark.parametrize(("counts", "qk_norm"), [([0, 1], False), ([3, 2], True)])
+def test_queries_and_the_cache_equal_the_reference(counts, qk_norm):
+    spec = ModelSpec(1, 520, 1, heads=6, kv_heads=2, head_width=20, vocab_size=9, context_length=32)
+    chats = Conversations([20, 20], 9)
+    chats.feed([15, 7])
+    step, stream = step_of(chats.feed(counts), 4), noise(sum(counts), 520)
+    gains = noise(2, 20, dtype=DTYPE) if qk_norm else None
+    norm, rotations = Norm(noise(520, dtype=DTYPE), 0.1), spec.rotations().to(DEVICE)
+    projection = Projection(norm, random_linear(10 * 20, 520), gains, rotations)
+
+    def run(kernels):
+        cache = torch.ones(chats.pages * PAGE_TOKENS, 2, 2, 20, dtype=DTYPE, device=DEVICE)
+        return kernels.project(Residual(stream), projection, cache, step), cache
+
+    for got, expected in zip(run(cuda), run(reference), strict=True):
+        assert relative_error(got, expected) < CLOSE
+
+
+@pytest.mark.parametrize("window", [None, 1, 37])
+@pytest.mark.parametrize(
+    ("gpu", "counts", "tile_tokens"),
+    [
+        pytest.param(tiles.Gpu(90, 1), [1, 1, 1], 1, id="decode"),
+        pytest.param(tiles.Gpu(90, 6), [1, 0, 0], 1, id="decode in parts, some empty"),
+        pytest.param(tiles.Gpu(90, 1), [45, 1, 22], 21, id="prompts"),
+        pytest.param(tiles.Gpu(75, 6), [5, 0, 22], 21, id="prompts in parts"),
+    ],
+)
+def test_attention_equals_the_reference_among_stale_nan(pretend, gpu, counts, tile_tokens, window):
+    pretend(gpu)
+    chats = Conversations([150, 20, 30], 9)
+    earlier, step = step_of(chats.feed([100, 15, 0]), 1), step_of(chats.feed(counts), tile_tokens)
+    cache = torch.full((chats.pages * PAGE_TOKENS, 2, 2, 24), math.nan, dtype=DTYPE, device=DEVICE)
+    for slots in (earlier.slots, step.slots):
+        cache[slots] = noise(len(slots), 2, 2, 24, dtype=DTYPE)
+    operands = (noise(sum(counts), 6, 24, dtype=DTYPE), cache, step, window)
+    assert relative_error(cuda.attend(*operands), reference.attend(*operands)) < CLOSE
+
+
+def test_a_long_prompt_on_a_t4_goes_to_torch(pretend, monkeypatch):
+    pretend(SMALL_T4)
+    monkeypatch.delattr(cuda.attention, "attend")
+    chats = Conversations([300], 9)
+    cache = noise(chats.pages * PAGE_TOKENS, 2, 1, 8, dtype=DTYPE)
+    operands = (noise(300, 2, 8, dtype=DTYPE), cache, step_of(chats.feed([300]), 32), None)
+    assert relative_error(cuda.attend(*operands), reference.attend(*operands)) < CLOSE
+
+
+def test_a_whole_model_equals_the_reference():
+    spec = ModelSpec(2, 24, 20, 4, 2, 8, 30, 64, qk_norm=True, tied_head=True, sliding_window=12)
+    expected, model = (
+        TorchModel(spec, RandomWeights(spec, DEVICE), DEVICE, DTYPE, k) for k in (reference, cuda)
+    )
+    chats = Conversations([21, 5, 2], spec.vocab_size)
+    for each in (expected, model):
+        allocate_spoiled(each, chats.pages)
+    for counts, rows in [([15, 0, 0], []), ([3, 4, 1], [1, 2, 6]), ([1, 0, 0], None)]:
+        batch = chats.feed(counts, rows)
+        got, wanted = model.forward(batch), expected.forward(batch)
+        assert len(got) == len(batch.logit_rows)
+        assert not len(got) or relative_error(got, wanted) < CLOSE
