@@ -109,7 +109,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         """In order of arrival. One whose next page another is filling waits for it, and keeps its seat."""
-        followers = []
+        followers: list[Entry] = []
         while self.waiting and len(self.running) + len(followers) < self.policy.max_batch:
             entry = self.waiting[0]
             keys = self._reusable_keys(entry)

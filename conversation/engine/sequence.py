@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from conversation.engine import faults
 from conversation.engine.interface import Job, Token
-from conversation.engine.sampling.rows import GREEDY, Offsets, Pick, Row, draw, is_greedy
+from conversation.engine.sampling.rows import GREEDY, Offsets, Pick, Row, draw, is_greedy, within_fp32
 from conversation.errors import InputError
 from conversation.types import EngineInfo
 
@@ -26,6 +26,7 @@ class Sequence:
         self._prompt_length = len(self.tokens)
         self._limit = min(self._prompt_length + job.max_new_tokens, info.context_length)
         self._seed = secrets.randbits(64) if job.sampling.seed is None else job.sampling.seed
+        self._sampling = within_fp32(job.sampling)
         self._greedy = is_greedy(job.sampling)
         self._started = False
         self._dtype = info.dtype
@@ -50,7 +51,7 @@ class Sequence:
         """How to choose the token that follows those so far and `drafted`."""
         if self.done:
             return GREEDY
-        job, sampling = self.job, self.job.sampling
+        job, sampling = self.job, self._sampling
         row = Row(sampling, bias=self._bias, logprobs=job.logprobs)
         if not self._greedy:
             row.draw = draw(self._seed, len(self.tokens) - self._prompt_length + len(drafted))

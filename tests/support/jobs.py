@@ -1,5 +1,6 @@
 """Jobs for driving an engine with no dialogue above it."""
 
+import random
 import threading
 import time
 
@@ -70,3 +71,7 @@ def settle(engine):
     """The engine's stats once it has no more work."""
     wait_until(lambda: not engine.stats().running and not engine.stats().waiting)
     return engine.stats()
+
+
+def random_ids(length, seed=0):
+    return random.Random(seed).choices(range(256), k=length)

@@ -98,7 +98,8 @@ class _Worker:
             group = self._waiting.popleft()
             if group.size:
                 self._running[group] = decode(self._model, self._prefixes, group.sequences)
-        if group := next(iter(self._running), None):
+        if self._running:
+            group = next(iter(self._running))
             goes_on = self._advance(group)
             steps = self._running.pop(group)
             if goes_on:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate import init_empty_weights
 from torch import nn
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
@@ -48,7 +47,7 @@ def load_model(files: ModelFiles, quantize: bool) -> Any:
 
 def _outline(files: ModelFiles) -> Any:
     """The model with no weights, from its config alone."""
-    with init_empty_weights():
+    with torch.device("meta"):
         outline = AutoModelForCausalLM.from_config(
             deepcopy(files.config), trust_remote_code=files.trust_remote_code
         )

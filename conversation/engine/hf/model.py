@@ -22,14 +22,7 @@ class CausalModel:
         self._config = model.config.get_text_config()
         self._arguments = inspect.signature(model.forward).parameters
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), "")
-        self._recurrent = getattr(model, "_is_stateful", False) and "position_ids" not in self._arguments
-        # Past its trained length, such a RoPE turns every key anew.
-        rope = getattr(self._config, "rope_parameters", None) or getattr(self._config, "rope_scaling", None)
-        rope = rope or {}
-        self._rescales_at = None
-        if rope.get("rope_type", rope.get("type")) == "longrope":
-            key = "original_max_position_embeddings"
-            self._rescales_at = getattr(self._config, key, None) or rope.get(key)
+        self._rescales_at = _rope_rescales_at(self._config)
         self.keeps_cache = bool(self._cache_argument)
         self.can_batch = "state" not in self._arguments  # RWKV's decoding mixes up the rows of a batch
         if (head := model.get_output_embeddings()) is not None:
@@ -61,15 +54,16 @@ class CausalModel:
         device = self._model.device
         ids = torch.tensor([[0] * (new - len(row)) + row[-new:] for row in rows], device=device)
         positions = torch.arange(width) - torch.tensor([[width - len(row)] for row in rows])
-        inputs = {
-            "position_ids": positions[:, cached:].clamp(min=0),
-            "cache_position": torch.arange(cached, width),
+        offered = {
+            "position_ids": positions[:, cached:].clamp(min=0).to(device),
+            "cache_position": torch.arange(cached, width, device=device),
+            "use_cache": self.keeps_cache,
+            self._cache_argument: cache,
         }
-        inputs = {name: value.to(device) for name, value in inputs.items() if name in self._arguments}
-        if not self._recurrent:
-            inputs["attention_mask"] = (positions >= 0).long().to(device)
-        caching = {self._cache_argument: cache, "use_cache": self.keeps_cache} if self._cache_argument else {}
-        output = self._model(input_ids=ids, return_dict=True, **inputs, **caching)
+        if "position_ids" in self._arguments:  # the others are never padded, and Mamba misreads a mask
+            offered["attention_mask"] = (positions >= 0).long().to(device)
+        inputs = {name: value for name, value in offered.items() if name in self._arguments}
+        output = self._model(input_ids=ids, return_dict=True, **inputs)
         kept = next((output[name] for name in _CACHE_ARGUMENTS if name in output), None)
         return output.logits[:, -1].float(), kept
 
@@ -94,6 +88,15 @@ class CausalModel:
             dtype=self._model.dtype,
             layer_device_map=self._model._get_layer_device_map_for_cache_init(),
         )
+
+
+def _rope_rescales_at(config: Any) -> int | None:
+    """The length past which LongRoPE turns every key anew, so that a cache from before is stale."""
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    if rope.get("rope_type", rope.get("type")) != "longrope":
+        return None
+    key = "original_max_position_embeddings"
+    return getattr(config, key, None) or rope.get(key)
 
 
 def _last_position_only(_head: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

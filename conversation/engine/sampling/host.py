@@ -106,7 +106,7 @@ def _locate(weights: Floats, draw: float) -> int:
     return block * _BLOCK + _reach(weights[block * _BLOCK : (block + 1) * _BLOCK], rest)[0]
 
 
-def _reach(weights: NDArray[np.floating], mass: float) -> tuple[int, float]:
+def _reach(weights: NDArray[np.number], mass: float) -> tuple[int, float]:
     """The index at which the running sum reaches `mass`, and the part of the mass that falls on it."""
     sums = weights.cumsum(dtype=np.float64)
     mass = min(max(mass, 1e-300), sums[-1])  # so that it never lands on a weight of 0

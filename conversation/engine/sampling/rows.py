@@ -1,6 +1,6 @@
 """What a sampler is told about each row of logits, and what it answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -62,6 +62,15 @@ class Picks(Protocol):
 def is_greedy(sampling: Sampling) -> bool:
     """Whether these settings leave room for the likeliest token only."""
     return sampling.temperature < 1e-5 or sampling.top_k == 1 or sampling.top_p < 1e-6
+
+
+def within_fp32(sampling: Sampling) -> Sampling:
+    """More extreme values than these choose no differently, but would overflow."""
+    return replace(
+        sampling,
+        temperature=min(sampling.temperature, 1e9),
+        repetition_penalty=min(max(sampling.repetition_penalty, 1e-9), 1e9),
+    )
 
 
 def draw(seed: int, index: int) -> float:
