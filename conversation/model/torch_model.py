@@ -21,9 +21,6 @@ from conversation.kernels.step import (
 from conversation.model.interface import Weights
 from conversation.model.spec import ModelSpec
 
-# A tile of a prompt has this many query heads, over all its tokens, for each key head.
-_TILE_QUERIES = 64
-
 
 @dataclass(frozen=True)
 class _Layer:
@@ -44,11 +41,11 @@ class TorchModel:
         rotations = spec.rotations().to(device)
         self._layers = [self._layer(weights, f"model.layers.{n}", rotations) for n in range(spec.layers)]
         self._norm = self._read_norm(weights, "model.norm")
-        self._head = weights.linear("model.embed_tokens" if spec.tied_head else "lm_head")
-        self._table = self._head if spec.tied_head else Linear(weights.tensor("model.embed_tokens", dtype))
+        self._table = weights.linear("model.embed_tokens")
+        self._head = self._table if spec.tied_head else weights.linear("lm_head")
         self._cache: tuple[Tensor, ...] = ()
         self.spare_page = 0
-        self.tile_tokens = max(1, _TILE_QUERIES * spec.kv_heads // spec.heads)
+        self.tile_tokens = max(1, kernels.tile_queries(device) * spec.kv_heads // spec.heads)
         self.page_bytes = spec.layers * PAGE_TOKENS * 2 * spec.kv_heads * spec.head_width * dtype.itemsize
         self.weight_bytes = self._head.weight.nbytes + sum(
             linear.weight.nbytes
