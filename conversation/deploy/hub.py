@@ -4,7 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, GitCommitInfo, HfApi, get_token
+from huggingface_hub import (
+    CommitOperation,
+    CommitOperationAdd,
+    CommitOperationDelete,
+    GitCommitInfo,
+    HfApi,
+    get_token,
+)
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
 from conversation.deploy import folder
@@ -81,14 +88,14 @@ class Repo:
         return bool(info.private)
 
     def upload(self, bundle: Path, public: bool) -> str:
-        """Makes the repo equal the bundle in one commit, or in none if it already does. Returns the commit."""
+        """Makes the repo equal the bundle in one commit, or none if it already does. Returns the commit."""
         files = folder.files_in(bundle)
         with self._account.trying_to(f"upload to {self.name}"):
             self._api.create_repo(self.name, private=not public, exist_ok=True)
             stale = set(self._api.list_repo_files(self.name)) - files.keys() - _KEPT_BY_THE_HUB
             # Not upload_folder, which may split an upload into commits that could not be rolled back to.
-            additions = [CommitOperationAdd(name, path) for name, path in files.items()]
-            operations = [*map(CommitOperationDelete, sorted(stale)), *additions]
+            operations: list[CommitOperation] = [CommitOperationDelete(name) for name in sorted(stale)]
+            operations += [CommitOperationAdd(name, path) for name, path in files.items()]
             return self._api.create_commit(self.name, operations, commit_message="Deploy a bundle").oid
 
     def commits(self) -> list[GitCommitInfo]:

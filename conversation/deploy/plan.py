@@ -109,7 +109,7 @@ def make_plan(
     repo = repo if "/" in repo else f"{namespace}/{repo}"
     if existing and not wishes.repo and existing.repository != repo:
         raise InputError(
-            f"The endpoint {wishes.name} serves {existing.repository}: give that as --repo, or another --name."
+            f"The endpoint {wishes.name} serves {existing.repository}: give that --repo, or another --name."
         )
     held = f"{current['instance_type']}-{current['instance_size']}" if existing else None
     least, most = _replicas(wishes, current)

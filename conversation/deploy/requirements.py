@@ -35,7 +35,7 @@ def read_requirements(file: Path) -> list[Requirement]:
                 requirements.append(Requirement(line))
             except InvalidRequirement:
                 raise InputError(
-                    f"{file}, line {number}: only plain requirements can be checked, so write `name>=version`."
+                    f"{file}, line {number}: only plain requirements can be checked, as `name>=version`."
                 ) from None
     return requirements
 

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from conversation.errors import ModelError
-from conversation.model.files import _DESCRIPTIONS, ModelFiles, _download
+from conversation.model.files import DESCRIPTIONS, ModelFiles, download
 from conversation.model.spec import UnsupportedModelError, spec_from_config
 from conversation.model.weights import CheckpointWeights
 
@@ -25,7 +25,7 @@ def fetch_papers(files: ModelFiles, patterns: list[str]) -> None:
     """Adds a Hub model's card or licence to its folder. Offline, we make do with what is there."""
     if files.commit:
         with suppress(ModelError):
-            _download(files.name, files.commit, patterns)
+            download(files.name, files.commit, patterns)
 
 
 def copy(files: ModelFiles, into: Path) -> None:
@@ -46,12 +46,11 @@ def copy_int8(files: ModelFiles, into: Path) -> None:
             raise UnsupportedModelError("its weights are not safetensors")
         checkpoint = CheckpointWeights(paths, spec, torch.device("cpu"))
     except UnsupportedModelError as reason:
-        raise ModelError(
-            f"{files.name} can't be saved in 8-bit ({reason}): use `--weights copy`, and it is rounded at start."
-        ) from None
+        raise ModelError(f"{files.name} can't be saved in 8-bit ({reason}): use `--weights copy`.") from None
     layers = {name for name in spec.shapes() if name.endswith("_proj")}
     _copy_descriptions(files, into)
-    weight_map, size = {}, 0
+    weight_map: dict[str, str] = {}
+    size = 0
     for path in paths:
         tensors = _rounded(path, checkpoint, layers)
         save_file(tensors, into / path.name, {"format": "pt"})
@@ -83,7 +82,7 @@ def _copy_descriptions(files: ModelFiles, into: Path) -> None:
     fetch_papers(files, _PAPERS)
     into.mkdir()
     for file in files.folder.iterdir():
-        if file.is_file() and any(fnmatch(file.name, pattern) for pattern in _DESCRIPTIONS + _PAPERS):
+        if file.is_file() and any(fnmatch(file.name, pattern) for pattern in DESCRIPTIONS + _PAPERS):
             shutil.copyfile(file, into / file.name)
 
 

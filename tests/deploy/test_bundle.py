@@ -1,0 +1,166 @@
+import json
+import shutil
+import tomllib
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file, save_file
+
+from conversation import EndpointHandler, InputError, ModelError
+from conversation.deploy.bundle import write_bundle
+from conversation.deploy.folder import files_in
+from conversation.settings import load_settings
+from tests.support.checkpoints import tiny_model
+from tests.support.hub_mock import TOKEN
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def written_settings(folder):
+    return tomllib.loads((folder / "conversation.toml").read_text(encoding="utf-8"))
+
+
+def answer(folder, parameters, **settings):
+    handler = EndpointHandler(folder, **settings)
+    try:
+        return handler({"inputs": "Hello", "parameters": parameters})[0]
+    finally:
+        handler.close()
+
+
+@pytest.mark.hub
+def test_a_hub_model_is_named_and_pinned_with_its_licence(command, tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert command("bundle", tmp_path, "--model", name).status == 0
+    written, card = written_settings(tmp_path), ModelCard.load(tmp_path / "README.md")
+    assert (written["format"], written["model"], len(written["revision"])) == (1, name, 40)
+    assert (card.data.base_model, card.data.license) == (name, "apache-2.0")
+    assert not (tmp_path / "model").exists()
+
+
+def test_a_local_model_is_copied_with_its_licence_and_nothing_else(model, tmp_path):
+    source = shutil.copytree(model, tmp_path / "source")
+    (source / "README.md").write_text("---\nlicense: other\nlicense_name: own\nlicense_link: LICENSE\n---\n")
+    (source / "LICENSE").write_text("Terms")
+    (source / "chats.jsonl").write_text("private")
+    write_bundle(tmp_path / "bundle", load_settings(source))
+    data = ModelCard.load(tmp_path / "bundle/README.md").data
+    assert (data.license, data.license_name, data.license_link) == ("other", "own", "model/LICENSE")
+    assert {"model/LICENSE", "model/model.safetensors"} <= files_in(tmp_path / "bundle").keys()
+    assert not any(
+        data == b"private" or bytes(source) in data for data in contents(tmp_path / "bundle").values()
+    )
+
+
+def test_personas_travel_with_the_bundle(model, tmp_path, monkeypatch):
+    (home := tmp_path / "home/more").mkdir(parents=True)
+    (home / "pirate.txt").write_text("You are a pirate.")
+    (home.parent / 'Zoë "Z".txt').write_text("You are Zoë.", encoding="utf-8")
+    monkeypatch.chdir(home.parent)
+    write_bundle(tmp_path / "first", load_settings(model, persona='Zoë "Z".txt', persona_dir="more"))
+    monkeypatch.chdir(tmp_path)
+    shutil.rmtree(home.parent)
+    moved = (tmp_path / "first").rename(tmp_path / "moved")
+    assert "You are Zoë." in answer(moved, {"dry_run": True})["prompt"]
+    assert "You are a pirate." in answer(moved, {"dry_run": True, "persona": "pirate"})["prompt"]
+
+
+def test_keys_and_tokens_stay_out(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    key = "open" + "-sesame"
+    notes = write_bundle(tmp_path / "bundle", load_settings(model, api_key=key)).notes
+    assert any("api_key" in note for note in notes)
+    assert not any(TOKEN.encode() in data or key.encode() in data for data in contents(tmp_path).values())
+    (tmp_path / "leaky.txt").write_text(f"Your token is {TOKEN}.", encoding="utf-16")
+    with pytest.raises(InputError, match=r"leaky\.txt holds a Hub token"):
+        write_bundle(tmp_path / "other", load_settings(model, persona=tmp_path / "leaky.txt"))
+    assert not (tmp_path / "other").exists()
+
+
+@pytest.mark.parametrize("name", ["thesis.txt", "bundle.json"])
+def test_a_folder_that_is_no_bundle_is_never_touched(model, tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(InputError, match="new"):
+        write_bundle(tmp_path, load_settings(model), force=True)
+    assert contents(tmp_path) == {tmp_path / name: b"{}"}
+
+
+def test_bundling_again_keeps_what_the_user_added_and_drops_what_is_stale(model, bundle, tmp_path):
+    (tmp_path / "ada.txt").write_text("You are Ada.")
+    write_bundle(bundle, load_settings(model, persona=tmp_path / "ada.txt"))
+    (bundle / "notes.md").write_text("Mine")
+    write_bundle(bundle, load_settings(bundle, persona="coach"))
+    assert (bundle / "notes.md").read_text() == "Mine"
+    assert not (bundle / "persona").exists()
+    assert answer(bundle, {})["generated_text"] == "Start small."
+
+
+@pytest.mark.parametrize("edited", ["conversation.toml", "persona/ada.txt"])
+def test_edits_are_overwritten_only_by_force(model, bundle, tmp_path, edited):
+    (tmp_path / "ada.txt").write_text("You are Ada.")
+    settings = load_settings(model, persona=tmp_path / "ada.txt")
+    (bundle / edited).parent.mkdir(exist_ok=True)
+    (bundle / edited).write_text("# mine")
+    before = contents(bundle)
+    with pytest.raises(InputError, match=f"your changes to {edited}"):
+        write_bundle(bundle, settings)
+    assert contents(bundle) == before
+    write_bundle(bundle, settings, force=True)
+    assert (bundle / edited).read_text() != "# mine"
+
+
+def test_a_failure_leaves_the_earlier_bundle_whole(bundle, tmp_path):
+    before = contents(bundle)
+    with pytest.raises(ModelError, match="use `--weights copy`"):
+        write_bundle(bundle, load_settings(tiny_model(tmp_path / "gpt2", "gpt2"), persona="none"), "int8")
+    assert contents(bundle) == before
+
+
+def test_a_broken_persona_is_refused(model, tmp_path):
+    (tmp_path / "ada.toml").write_text("instructions = ")
+    with pytest.raises(InputError, match=r"ada\.toml"):
+        write_bundle(tmp_path / "bundle", load_settings(model, persona_dir=tmp_path))
+
+
+def shard(folder):
+    tensors = load_file(folder / "model.safetensors")
+    weight_map = {key: f"part-{n % 2}.safetensors" for n, key in enumerate(tensors)}
+    for name in set(weight_map.values()):
+        save_file(
+            {k: v for k, v in tensors.items() if weight_map[k] == name}, folder / name, {"format": "pt"}
+        )
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": weight_map})
+    )
+    (folder / "model.safetensors").unlink()
+
+
+@pytest.mark.parametrize(("family", "sharded"), [("llama", False), ("qwen2", True)])
+@pytest.mark.parametrize("engine", ["fused", "transformers"])
+def test_weights_saved_in_8_bit_answer_as_those_rounded_at_start(tmp_path, family, sharded, engine):
+    source = tiny_model(tmp_path / "source", family)
+    if sharded:
+        shard(source)
+    write_bundle(tmp_path / "bundle", load_settings(source, persona="none"), "int8")
+    saved = {
+        k: v for file in (tmp_path / "bundle/model").glob("*.safetensors") for k, v in load_file(file).items()
+    }
+    assert saved["model.layers.0.mlp.up_proj.weight"].dtype == torch.int8
+    parameters = {"max_new_tokens": 1, "details": True}
+    ours, theirs = (
+        answer(folder, parameters, engine=engine, persona="none")["details"]["tokens"][0]
+        for folder in (tmp_path / "bundle", source)
+    )
+    assert ours["id"] == theirs["id"]
+    assert ours["logprob"] == pytest.approx(theirs["logprob"], abs=0.02)
+
+
+@pytest.mark.hub
+def test_copied_weights_bring_the_encoder_of_care(model, tmp_path):
+    write_bundle(tmp_path, load_settings(model, care="on"), "copy")
+    assert written_settings(tmp_path)["care_model"] == "care_model"
+    payload = {"inputs": "Hello", "parameters": {"dry_run": True}}
+    assert EndpointHandler(tmp_path, care="on")(payload)[0]["warnings"] == []
