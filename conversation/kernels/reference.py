@@ -16,6 +16,11 @@ CAPTURABLE = False  # `attend` takes its lengths from the host
 _HEADROOM = 16
 
 
+def tile_queries(device: torch.device) -> int:
+    """How many query heads a tile of a prompt has for each key head, over all its tokens."""
+    return 64
+
+
 def project(residual: Residual, projection: Projection, cache: Tensor, step: Step) -> Tensor:
     """Stores each token's key and value, and returns its queries, [tokens, heads, head_width]."""
     _, _, kv_heads, head_width = cache.shape

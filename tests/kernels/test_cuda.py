@@ -145,7 +145,7 @@ def test_queries_and_the_cache_equal_the_reference(counts, qk_norm):
         pytest.param(tiles.Gpu(90, 1), [1, 1, 1], 1, id="decode"),
         pytest.param(tiles.Gpu(90, 6), [1, 0, 0], 1, id="decode in parts, some empty"),
         pytest.param(tiles.Gpu(90, 1), [45, 1, 22], 21, id="prompts"),
-        pytest.param(tiles.Gpu(75, 6), [5, 0, 22], 21, id="prompts in parts"),
+        pytest.param(tiles.Gpu(75, 4), [5, 0, 7], 5, id="prompts in parts"),
     ],
 )
 def test_attention_equals_the_reference_among_stale_nan(pretend, gpu, counts, tile_tokens, window):

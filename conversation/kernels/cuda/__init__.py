@@ -16,6 +16,10 @@ _ROTATED_HEADS = 8
 _SWIGLU_BLOCK = 1024
 
 
+def tile_queries(device: torch.device) -> int:
+    return 64 if tiles.gpu_of(device).has_dot else 16  # more would overflow a T4's shared memory
+
+
 def project(residual: Residual, projection: Projection, cache: Tensor, step: Step) -> Tensor:
     qkv = _norm_linear(residual, projection.norm, projection.qkv)
     (parts, tokens, outputs), (_, _, kv_heads, head_width) = qkv.shape, cache.shape
