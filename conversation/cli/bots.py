@@ -3,17 +3,21 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+from conversation import textfiles
 from conversation.cli.loading import load_chat
-from conversation.cli.terminal import remark, show_logged_warnings
+from conversation.cli.terminal import remark, show_logged_warnings, warn
 from conversation.client import Client
 from conversation.errors import InputError
 from conversation.personas import Persona, PersonaLibrary
 from conversation.protocols import endpoint
 from conversation.saved_chats import as_json
-from conversation.settings import Settings
+from conversation.settings import Limits, Settings
 from conversation.types import Delta, Message
 
 Result = Mapping[str, Any]
+
+# The settings that a request can carry.
+_PARAMETERS = {"max_new_tokens", "history_tokens", "recall_tokens"}
 
 
 class Bot(Protocol):
@@ -25,7 +29,7 @@ class Bot(Protocol):
 
 class LocalBot:
     def __init__(self, settings: Settings, parameters: Mapping[str, Any]) -> None:
-        self._settings, self._parameters = settings, parameters
+        self._settings, self._parameters = settings, _asked_for(settings) | dict(parameters)
         self._call([Message("user", "Hello")])  # a wrong flag is refused before the model loads
         self._chat = load_chat(settings, load_engine=not parameters.get("dry_run"))
 
@@ -47,9 +51,13 @@ class LocalBot:
 
 
 class RemoteBot:
-    def __init__(self, url: str, token: str | None, parameters: Mapping[str, Any]) -> None:
-        self._client = Client(url, token, on_wait=self._waiting, **parameters)
+    def __init__(self, url: str, settings: Settings, parameters: Mapping[str, Any]) -> None:
+        token = settings.api_key.get_secret_value() if settings.api_key else None
+        self._client = Client(url, token, on_wait=self._waiting, **_asked_for(settings), **parameters)
         self._said_waiting = False
+        used = {*_PARAMETERS, *Limits.model_fields, "persona", "persona_dir", "api_key"}
+        if unused := settings.model_dump(exclude=used, exclude_defaults=True):
+            warn(f"With --url the remote bot's own settings count, and not: {', '.join(unused)}.")
 
     def answer(self, messages: Sequence[Message], write: Callable[[str], None]) -> Result:
         self._client.history, self._said_waiting = list(map(as_json, messages[:-1])), False
@@ -66,6 +74,11 @@ class RemoteBot:
         self._said_waiting = True
 
 
+def _asked_for(settings: Settings) -> dict[str, Any]:
+    """Sent with each request, so that they win over a persona's values and a remote bot's."""
+    return settings.model_dump(include=_PARAMETERS, exclude_unset=True)
+
+
 def local_persona(settings: Settings, saved: str | None) -> tuple[str, Persona]:
     """The persona of the settings if one was asked for, or else the one that a saved chat names."""
     show_logged_warnings()
@@ -75,3 +88,12 @@ def local_persona(settings: Settings, saved: str | None) -> tuple[str, Persona]:
     if saved not in library:
         raise InputError("The saved chat's persona is not known here: give its file with --persona.")
     return saved, library.choose(saved)
+
+
+def remote_persona(settings: Settings, saved: str | None) -> tuple[str | None, Persona | None]:
+    """A file is read here, to be sent along. A name is the remote bot's to know."""
+    if "persona" not in settings.model_fields_set:
+        return saved, None
+    if settings.persona_dir or textfiles.is_file(textfiles.expanded(settings.persona)):
+        return local_persona(settings, None)
+    return settings.persona, None

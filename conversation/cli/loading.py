@@ -13,9 +13,15 @@ if TYPE_CHECKING:
 
 def load_chat(settings: Settings, *, load_engine: bool = True) -> "Chat":
     show_logged_warnings()
-    if load_engine and err.is_terminal:
+    if load_engine:
         remark(f"Loading {settings.model}…")
-    from conversation.chat import Chat  # takes seconds, so the line above comes first
+    # These take seconds, so the line above comes first.
+    from huggingface_hub.utils import disable_progress_bars
+
+    from conversation.chat import Chat
+
+    if not err.is_terminal:
+        disable_progress_bars()
 
     bar = Progress(
         SpinnerColumn(finished_text=""),

@@ -46,7 +46,7 @@ class Session:
         if self._interactive:
             remark(f"You are talking to {self._speaker}, an AI. Ctrl-D leaves, and /help tells more.")
             for message in self._messages[-_SHOWN_ON_RESUME:]:
-                self._label(self._speaker if message.role == "assistant" else message.role)
+                self._label({"assistant": self._speaker, "user": "You", "system": "System"}[message.role])
                 write(f"{message.content}\n")
         failed = False
         for text in messages_from_stdin():
@@ -104,8 +104,7 @@ class Session:
 
     def _label(self, speaker: str) -> None:
         if self._interactive:
-            name = "You" if speaker == "user" else speaker[:1].upper() + speaker[1:]
-            out.print(f"\n{printable(name)}: ", style="bold", end="")
+            out.print(f"\n{printable(speaker)}: ", style="bold", end="")
 
     def _last_question(self) -> int:
         asked = [n for n, message in enumerate(self._messages) if message.role == "user"]
