@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from conversation.kernels.cpu.attention import TILE_QUERIES, Heads, Rows
-from conversation.kernels.cpu.buffers import Float32s, Matrix, Pages, Rounded, padded
+from conversation.kernels.cpu.attention import TILE_QUERIES
+from conversation.kernels.cpu.buffers import Float32s, Heads, Matrix, Pages, Rounded, Rows, padded
 from conversation.kernels.cpu.crew import Crew
 from conversation.kernels.cpu.step import Network, Work, step
 from conversation.kernels.operands import PAGE_TOKENS, Batch, Ints
@@ -27,10 +27,11 @@ class CpuModel:
             m.panels.nbytes for m in (net.qkv, net.attention_out, net.gate_up, net.down, head)
         )
         self.allocate(1, 1)
-        self.page_bytes = sum(array.nbytes for array in self._pages)
+        self.page_bytes = self._pages.page_bytes
 
     def allocate(self, pages: int, max_batch: int) -> None:
-        self._pages = Pages.empty(pages, self.spec.layers, self.spec.kv_heads, self.spec.head_width)
+        self._page_count = pages
+        self._pages = Pages.empty(pages, self.spec.layers * self.spec.kv_heads, self.spec.head_width)
 
     def forward(self, batch: Batch, sampled: Tensor | None = None) -> Tensor:
         tokens = batch.tokens
@@ -49,7 +50,7 @@ class CpuModel:
         for name, values, end in (
             ("token", tokens, self.spec.vocab_size),
             ("position", rows.positions, reach),
-            ("page", rows.page_table, len(self._pages.keys)),
+            ("page", rows.page_table, self._page_count),
         ):
             if values.min() < 0 or values.max() >= end:
                 raise IndexError(f"A {name} of this batch is outside 0 to {end - 1}.")

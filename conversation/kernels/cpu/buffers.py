@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from conversation.kernels.cpu.compiling import inlined
 from conversation.kernels.cpu.lanes import LANES
-from conversation.kernels.operands import PAGE_TOKENS, Linear
+from conversation.kernels.operands import PAGE_TOKENS, Ints, Linear
 
 Float32s = NDArray[np.float32]
 
 # Inputs that share a scale. 256 products of an int16 and an int8 can't overflow an int32.
 BLOCK = 256
 INT16_MAX = 32767.0
+# A head's parts of so many pages lie side by side: enough to stream, and yet unused pages take no memory.
+_RUN_PAGES = 16
 
 
 def padded(size: int) -> int:
@@ -78,15 +81,45 @@ class Rounded(NamedTuple):
         return Rounded(values, np.empty((rows, -(-inputs // BLOCK)), np.float32))
 
 
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    width: int
+    window: int  # positions that a token attends to
+    eps: float
+    gains: Float32s  # [layer, q or k, dimension]; no layers where the model has no q and k norms
+    rotations: Float32s  # [position, cosines and then sines]
+
+
+class Rows(NamedTuple):
+    """Where each token of the batch stands."""
+
+    positions: Ints
+    sequences: Ints
+    starts: Ints
+    page_table: Ints
+
+
 class Pages(NamedTuple):
     """The KV cache: int16 with a scale for each token and head, which is as small as fp16 and closer."""
 
-    keys: NDArray[np.int16]  # [page, layer, head, dimension * 16 + token]
-    values: NDArray[np.int16]  # [page, layer, head, (dimension // 16 * 16 + token) * 16 + dimension % 16]
-    scales: Float32s  # [page, layer, head, the keys' 16 and then the values']
+    keys: NDArray[np.int16]  # [shelf, dimension * 16 + token]
+    values: NDArray[np.int16]  # [shelf, (dimension // 16 * 16 + token) * 16 + dimension % 16]
+    scales: Float32s  # [shelf, the keys' 16 and then the values']
+    heads: int  # over all layers
 
     @staticmethod
-    def empty(pages: int, layers: int, heads: int, head_width: int) -> "Pages":
-        shape = (pages, layers, heads, padded(head_width) * PAGE_TOKENS)
-        scales = untouched_zeros((pages, layers, heads, 2 * PAGE_TOKENS), np.float32)
-        return Pages(untouched_zeros(shape, np.int16), untouched_zeros(shape, np.int16), scales)
+    def empty(pages: int, heads: int, head_width: int) -> "Pages":
+        shelves = -(-pages // _RUN_PAGES) * _RUN_PAGES * heads
+        keys, values = (untouched_zeros((shelves, padded(head_width) * PAGE_TOKENS), np.int16) for _ in "kv")
+        return Pages(keys, values, untouched_zeros((shelves, 2 * PAGE_TOKENS), np.float32), heads)
+
+    @property
+    def page_bytes(self) -> int:
+        return self.heads * (self.keys[0].nbytes + self.values[0].nbytes + self.scales[0].nbytes)
+
+
+@inlined
+def shelf_of(pages: Pages, page: int, head: int) -> int:
+    """Where one head keeps its part of a page."""
+    return (page // _RUN_PAGES * pages.heads + head) * _RUN_PAGES + page % _RUN_PAGES

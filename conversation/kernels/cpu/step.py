@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from conversation.kernels.cpu.attention import Heads, Rows, attend, rotate_and_store
-from conversation.kernels.cpu.buffers import Float32s, Matrix, Pages, Rounded
+from conversation.kernels.cpu.attention import attend
+from conversation.kernels.cpu.buffers import Float32s, Heads, Matrix, Pages, Rounded, Rows
 from conversation.kernels.cpu.compiling import entry_point, sources_digest
 from conversation.kernels.cpu.crew import Member, enter, leave
 from conversation.kernels.cpu.matmul import multiply
+from conversation.kernels.cpu.rotary import rotate_and_store
 from conversation.kernels.cpu.rowwise import normalize, round_rows, swiglu
 from conversation.kernels.operands import Ints
 
