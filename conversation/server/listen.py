@@ -69,13 +69,17 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(settings: Settings, options: ServerOptions, host: str, port: int) -> None:
-    server = Server(create_app(settings, options))
-    with bind(host, port) as listener:
-        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        logger.info("Loading %s. Listening on %s, with the chat page at %s/ui", settings.model, url, url)
-        # uvicorn raises the signal again once running replies are done. For us that is a clean exit.
-        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-        server.run([listener])
+def run(app: FastAPI, host: str, listener: socket.socket) -> None:
+    server = Server(app)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    logger.info("Listening on %s, with the chat page at %s/ui", url, url)
+    # uvicorn raises the signal again once running replies are done. For us that is a clean exit.
+    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+    server.run([listener])
     if server.service.load_error:
         raise server.service.load_error
+
+
+def serve(settings: Settings, options: ServerOptions, host: str, port: int) -> None:
+    with bind(host, port) as listener:
+        run(create_app(settings, options), host, listener)

@@ -36,6 +36,7 @@ class Service:
             threading.Thread(target=self._load, name="conversation-load", daemon=True).start()
 
     def _load(self) -> None:
+        logger.info("Loading %s.", self.settings.model)
         try:
             from conversation.chat import Chat  # here, so that the port opens before torch is imported
 

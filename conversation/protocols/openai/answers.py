@@ -40,6 +40,10 @@ class Answer(ABC):
         self.requests, self._stream_usage = requests, stream_usage
         self._head = {"id": self._ID_PREFIX + uuid.uuid4().hex, "created": int(time.time()), "model": model}
         self._finished: list[Reply] = []
+        self._opened = False
+
+    def _opening(self) -> Iterator[dict[str, Any]]:
+        return iter(())
 
     @abstractmethod
     def _content(self, part: Event, whole: bool) -> dict[str, Any]: ...
@@ -53,6 +57,9 @@ class Answer(ABC):
         return self._head | body | extras(replies[0])
 
     def events(self, events: Sequence[Event], last: bool) -> Iterator[dict[str, Any] | str]:
+        if not self._opened:
+            self._opened = True
+            yield from self._opening()
         for event in events:
             if isinstance(event, Reply):
                 self._finished.append(event)
@@ -101,16 +108,15 @@ class Answer(ABC):
 class ChatAnswer(Answer):
     _ID_PREFIX, _WHOLE, _CHUNK = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, requests: Sequence[Request], model: str, stream_usage: bool) -> None:
-        super().__init__(requests, model, stream_usage)
-        self._opened: set[int] = set()
+    def _opening(self) -> Iterator[dict[str, Any]]:
+        """The role goes in a chunk of its own: OpenAI's client counts a first chunk's logprobs twice."""
+        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        for index in range(self.requests[0].decoding.samples):
+            yield self._chunk([{"index": index, **opening}])
 
     def _content(self, part: Event, whole: bool) -> dict[str, Any]:
-        """The role goes once a choice, because clients join every string in the deltas."""
-        first = part.index not in self._opened
-        self._opened.add(part.index)
-        message = {"role": "assistant"} if first else {}
-        if first or part.text:
+        message = {"role": "assistant"} if whole else {}
+        if whole or part.text:
             message["content"] = part.text
         if part.reasoning:
             message["reasoning_content"] = part.reasoning
