@@ -100,7 +100,8 @@ def parse_toml(text: str, label: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except ValueError as error:
-        raise InputError(f"{label} is not valid TOML: {error}{_remedy(text, str(error))}.") from None
+        remedy = _remedy(text, _offset(text, str(error)), str(error))
+        raise InputError(f"{label} is not valid TOML: {error}{remedy}.") from None
     except RecursionError:
         raise InputError(f"{label} is nested too deeply.") from None
 
@@ -111,19 +112,22 @@ def parse_json(text: str, label: str) -> Any:
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at").removesuffix(" starting") if text.strip() else "It is empty"
         cause += f" (at line {error.lineno}, column {error.colno})"
-        raise InputError(f"{label} is not valid JSON: {cause}{_remedy(text, cause)}.") from None
+        raise InputError(f"{label} is not valid JSON: {cause}{_remedy(text, error.pos, cause)}.") from None
     except ValueError:
         raise InputError(f"{label} holds a number that is too long: shorten it.") from None
     except RecursionError:
         raise InputError(f"{label} is nested too deeply.") from None
 
 
-def _remedy(text: str, complaint: str) -> str:
-    """A parser says what it expected. This says what it found, where that is hard to see."""
+def _offset(text: str, complaint: str) -> int:
+    """tomllib gives the place only in its message."""
     if not (place := _PLACE.search(complaint)):
-        return ""
-    lines = text.split("\n")
-    at = sum(len(line) + 1 for line in lines[: int(place[1]) - 1]) + int(place[2]) - 1
+        return len(text)
+    return len(text) - len(text.split("\n", int(place[1]) - 1)[-1]) + int(place[2]) - 1
+
+
+def _remedy(text: str, at: int, complaint: str) -> str:
+    """A parser says what it expected. This says what it found, where that is hard to see."""
     found, before = text[at : at + 1], text[:at].rstrip()
     if "\\" in complaint or "hex value" in complaint:
         return "; write each backslash twice"

@@ -8,6 +8,8 @@ from pydantic import BeforeValidator, ConfigDict, Field
 from conversation.personas.checks import as_name
 from conversation.personas.persona import Count, Name, Number, Table, Texts
 
+_MOST_NAMED = 100
+
 
 def _blank_is_unset(value: Any) -> Any:
     return None if value == "" else value
@@ -27,7 +29,7 @@ class CardPart(Table):
     def unused(self, prefix: str = "") -> Iterator[str]:
         """The names of the fields that hold something and that we don't read."""
         for key, value in (self.model_extra or {}).items():
-            if key == "extensions" and isinstance(value, dict) and not prefix:
+            if key == "extensions" and isinstance(value, dict) and len(value) <= _MOST_NAMED and not prefix:
                 yield from (f"extensions.{as_name(str(name))}" for name in value if value[name])
             elif value:
                 yield prefix + as_name(key)
