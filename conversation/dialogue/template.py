@@ -94,7 +94,11 @@ class TemplateFormat(Format):
         """Markers such as `[INST]` and `USER:` are plain text to the tokenizer, so `as_text` misses them."""
         before_reply, after_reply = glue[1:3]
         control = self.vocabulary.control
-        self.turn_tokens = frozenset(self.vocabulary.encode(after_reply)) & control.keys()
+        self.turn_tokens = frozenset(
+            token
+            for token in control.keys() & self.vocabulary.encode(after_reply)
+            if token in self.vocabulary.special or _BRACKETED.fullmatch(control[token])
+        )
 
         def plain(*texts: str) -> str:
             text = "\n".join(texts)

@@ -27,7 +27,7 @@ class EndpointCall:
 
     def prefix(self, index: int) -> str:
         """What goes in front of the reply with this index."""
-        if not self.return_full_text:
+        if not self.return_full_text or self.requests[0].dry_run:
             return ""
         messages = self.requests[index // self.requests[0].decoding.samples].messages
         return next((message.content for message in reversed(messages) if message.role == "user"), "")

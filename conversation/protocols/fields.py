@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain
+from itertools import chain, compress, repeat
 from numbers import Integral, Real
 from typing import Any
 
@@ -139,12 +139,10 @@ def check_payload(payload: Any, limits: Limits) -> None:
     """Refuse parsed JSON that is too large or too deep. The limits bound the time that this takes."""
     size, level = 0, [payload]
     for _ in range(limits.max_json_depth + 1):
-        texts = [value for value in level if isinstance(value, str)]
-        lists = [value for value in level if isinstance(value, list | tuple)]
-        objects = [value for value in level if isinstance(value, dict)]
-        # What compact JSON would take at least: quotes, a comma an item, and a digit for any other value.
-        size += sum(map(len, texts)) + len(texts) + len(level)
-        size += sum(map(len, lists)) + 2 * sum(map(len, objects))
+        texts, lists, objects = (_of_kind(level, kind) for kind in (str, (list, tuple), dict))
+        # What compact JSON would take at least. Each item has a separator, and a digit or two brackets.
+        size += sum(map(len, texts)) + len(texts) + len(lists) + len(objects)
+        size += 2 * sum(map(len, lists)) + 4 * sum(map(len, objects))
         if size <= limits.max_request_bytes:
             joined = "".join(texts)
             size += len(joined.encode("utf-8", "surrogatepass")) - len(joined)
@@ -160,6 +158,10 @@ def check_payload(payload: Any, limits: Limits) -> None:
         f"The request is nested deeper than the limit of {limits.max_json_depth}: "
         "flatten it, or raise `max_json_depth`."
     )
+
+
+def _of_kind(values: list[Any], kind: type | tuple[type, ...]) -> list[Any]:
+    return list(compress(values, map(isinstance, values, repeat(kind))))
 
 
 def check_count(count: int, field: str, things: str, limits: Limits, setting: str) -> None:

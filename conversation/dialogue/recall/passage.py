@@ -1,9 +1,10 @@
-"""Brings back the dropped turns that bear on the newest message."""
+"""Writes the best of the dropped turns into a passage for the prompt."""
 
 from collections.abc import Sequence
 
 from conversation.dialogue.formats import Format
-from conversation.dialogue.relevance import Ranker
+from conversation.dialogue.recall.dates import MONTHS
+from conversation.dialogue.recall.relevance import Ranker
 from conversation.dialogue.text import label_pattern
 from conversation.types import Message, Role
 
@@ -11,7 +12,6 @@ _HEADING = "[Earlier in this chat]"
 _ENDING = "[Now]"
 _LABELS: dict[Role, str] = {"user": "User", "assistant": "You", "system": "Note"}
 _TYPED_LABEL = label_pattern([*_LABELS.values(), "Assistant"])
-_MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 _JOIN_TOKENS = 2  # between these turns and what follows them
 _MOST_MISFITS = 32
 
@@ -72,4 +72,4 @@ class Recall:
 def _day(turn: Message, *, with_year: bool) -> str:
     if (moment := turn.timestamp) is None:
         return "Undated"
-    return f"{moment.day} {_MONTHS[moment.month - 1]}" + (f" {moment.year}" if with_year else "")
+    return f"{moment.day} {MONTHS[moment.month - 1]}" + (f" {moment.year}" if with_year else "")
