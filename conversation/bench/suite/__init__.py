@@ -1,0 +1,1 @@
+"""`conversation bench`: the engine beside its peers, through the handler's path."""
