@@ -75,7 +75,7 @@ class CpuModel:
 
 def _int32(values: np.ndarray) -> Ints:
     # Any other type or layout would compile the step again.
-    return np.require(values, np.int32, "CAW")
+    return np.require(values, np.int32, ["C", "A", "W"])
 
 
 def _outputs(rows: int, matrix: Matrix) -> Float32s:

@@ -56,7 +56,7 @@ def attend(
     for sequence in range(len(rows.starts) - 1):
         tasks += heads.keys * -(-(rows.starts[sequence + 1] - rows.starts[sequence]) * group // span)
     begin_in(member, tasks, tasks)
-    sequence = passed = np.int64(0)
+    sequence = passed = 0
     while claim(member):
         task = claimed(member).start
         while True:

@@ -79,7 +79,7 @@ def _serve(inbox: SimpleQueue[Any]) -> None:
 
 @instruction(types.int64)
 def _read(builder: Any, count: Any) -> Any:
-    return builder.load_atomic(count, "acquire", 8, typ=ir.IntType(64))
+    return builder.load_atomic(count, "acquire", 8)
 
 
 @instruction(types.none)
