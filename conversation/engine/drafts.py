@@ -7,9 +7,12 @@ from itertools import cycle, islice
 MOST_ROWS = 16
 
 # The chance that a guess is right, by how many tokens match before it, until a sequence shows otherwise.
-_FIRST_CHANCES = (0.0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.85)
+_FIRST_CHANCES = (0.0, 0.12, 0.33, 0.45, 0.6, 0.7, 0.75, 0.8, 0.88)
 _LONGEST_MATCH = len(_FIRST_CHANCES) - 1
 _LEARNING_RATE = 0.1
+_COPYING_MATCH = 5  # from this length on, a match is a passage that is being copied
+_EDIT_TOKENS = 6  # the most that an edit is expected to leave out of such a passage
+_RESUMED_MATCH = 3  # what taking the passage up again counts as
 _CATCH_UP_TOKENS = 32
 _WORTHWHILE = 1.05
 
@@ -37,6 +40,7 @@ class Drafter:
         self._text = ""  # a character for each token, because strings are searched in C
         self._source = 0  # where the guess for the next token stands
         self._match = 0
+        self._copied_to = 0  # where the last copied passage broke off
         self._chances = list(_FIRST_CHANCES)
         self._first_unscored = len(tokens)
 
@@ -63,8 +67,19 @@ class Drafter:
             if right:
                 self._source += 1
                 self._match = min(self._match + 1, _LONGEST_MATCH)
+                if self._match >= _COPYING_MATCH:
+                    self._copied_to = self._source
             else:
                 self._search()
+                self._resume()
+
+    def _resume(self) -> None:
+        """After a small edit, a copied passage likely goes on just past where it broke off."""
+        if self._copied_to and self._match < _RESUMED_MATCH:
+            end = min(self._copied_to + _EDIT_TOKENS, len(self._text) - 1)
+            if (found := self._text.find(self._text[-1], self._copied_to, end)) >= 0:
+                self._source = self._copied_to = found + 1
+                self._match = _RESUMED_MATCH
 
     def _search(self) -> None:
         """Finds the latest place where the longest run of the last tokens came before."""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from conversation.engine import faults
 from conversation.engine.interface import Job, Token
 from conversation.engine.sampling.rows import GREEDY, Offsets, Pick, Row, draw, is_greedy, within_fp32
+from conversation.engine.sampling.tally import Tally
 from conversation.errors import InputError
 from conversation.types import EngineInfo
 
@@ -28,6 +29,7 @@ class Sequence:
         self._seed = secrets.randbits(64) if job.sampling.seed is None else job.sampling.seed
         self._sampling = within_fp32(job.sampling)
         self._greedy = is_greedy(job.sampling)
+        self._tally = Tally()
         self._started = False
         self._dtype = info.dtype
         self._on_end = on_end
@@ -56,11 +58,10 @@ class Sequence:
         if not self._greedy:
             row.draw = draw(self._seed, len(self.tokens) - self._prompt_length + len(drafted))
         if sampling.repetition_penalty != 1:
-            row.repeated = np.concatenate([self._prompt_ids, self._generated(drafted)])
+            row.repeated = np.concatenate([self._prompt_ids, self._generated(drafted).ids])
         if sampling.frequency_penalty or sampling.presence_penalty:
-            ids, counts = np.unique(self._generated(drafted), return_counts=True)
-            amounts = -sampling.frequency_penalty * counts - sampling.presence_penalty
-            row.penalties = Offsets(ids, amounts.astype(np.float32))
+            tally = self._generated(drafted)
+            row.penalties = tally.penalties(sampling.frequency_penalty, sampling.presence_penalty)
         if job.constraint is not None:
             try:
                 row.allowed = job.constraint.allowed()
@@ -102,8 +103,9 @@ class Sequence:
         self.done = True
         self._on_end(self.job)
 
-    def _generated(self, drafted: tuple[int, ...]) -> NDArray[np.int64]:
-        return np.array([*self.tokens[self._prompt_length :], *drafted], np.int64)
+    def _generated(self, drafted: tuple[int, ...]) -> Tally:
+        self._tally.add(self.tokens[self._prompt_length + self._tally.total :])
+        return self._tally.plus(drafted)
 
     @cached_property
     def _prompt_ids(self) -> NDArray[np.int64]:

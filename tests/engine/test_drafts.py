@@ -33,6 +33,13 @@ def test_the_longest_match_wins_and_then_the_latest():
     assert guesses([1, 2, 3], 1) == guesses([1], 1) == []
 
 
+def test_a_copied_passage_is_taken_up_again_after_an_edit():
+    tokens = [*TEXT[:30], TEXT[12], 9]
+    drafter = Drafter(tokens)
+    tokens += [*TEXT[:10], 7, 7, TEXT[12]]
+    assert next(drafter.guesses())[0] == TEXT[13]
+
+
 def test_a_copy_with_edits_is_drafted():
     edited = [token + (index % 15 == 0) for index, token in enumerate(TEXT)]
     assert speed(TEXT, edited) > 1.8

@@ -128,6 +128,17 @@ def test_a_cancelled_job_stops_and_a_queued_one_never_starts(start, kind):
     assert (queued.listener.starts, queued.listener.error, running.listener.error) == ([], None, None)
 
 
+def test_what_a_cancelled_job_leaves_in_the_cache_is_sound(start, kind):
+    engine, cancelled = start(kind, speculation=False), job(PROMPT, 500)
+    engine.tap.before = lambda call: engine.cancel(cancelled) if call == 15 else None
+    engine.submit([cancelled, job([1, 2], 30)])
+    settle(engine)
+    follow_up = [*PROMPT, *cancelled.listener.ids, 5]
+    (warm,), (cold,) = (run(each, job(follow_up, logprobs=0)) for each in (engine, start(kind)))
+    assert warm.starts[0] >= 80 and warm.ids == cold.ids
+    assert warm.tokens[0].logprob == pytest.approx(cold.tokens[0].logprob, abs=1e-4)
+
+
 def test_a_long_prompt_can_be_cancelled_while_it_is_read(start, kind):
     engine, long = start(kind), job(random_ids(1000))
     engine.tap.before = lambda _: engine.cancel(long)
@@ -236,7 +247,7 @@ def test_the_interpreter_exits_cleanly_in_the_middle_of_a_reply(llama, pytestcon
 from conversation.engine.choice import EngineOptions, load_engine
 from conversation.model.files import find_model
 from tests.support.jobs import job, wait_until
-engine = load_engine(find_model({llama.name!r}), EngineOptions(quantization="none"))
+engine = load_engine(find_model({llama.name!r}), EngineOptions(threads=2))
 jobs = [job([n], 1000) for n in range(200)]
 engine.submit(jobs)
 wait_until(lambda: jobs[0].listener.ids)

@@ -14,7 +14,7 @@ from conversation.engine.sampling.rows import LOWEST_LOGPROB, draw
 from conversation.engine.sequence import Sequence
 from conversation.types import EngineInfo, Sampling
 
-VOCABULARY = 1500
+VOCABULARY = 3000
 INFO = EngineInfo("fused", "none", "float32", "cpu", 4096, VOCABULARY, 1, 0)
 
 
@@ -60,7 +60,7 @@ def expected_chances(logits, prompt, generated, sampling):
 
 def random_sampling(chance, likely):
     choices = {
-        "top_k": [2, 40, 10**12],
+        "top_k": [2, 40, 900, 10**12],
         "top_p": [0.1, 0.7, 0.95],
         "min_p": [0.02, 0.5, 1.0],
         "typical_p": [0.2, 0.9],

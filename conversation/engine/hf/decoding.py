@@ -32,16 +32,17 @@ def _decode_with_reuse(
             prefilled[sequence] = layers
     if not prefilled:
         return
-    sequences, cache = list(prefilled), model.cache_of(caches.stack(list(prefilled.values())))
+    cache = model.cache_of(caches.stack(list(prefilled.values())))
+    held = {sequence: len(sequence.tokens) - 1 for sequence in prefilled}  # tokens in the cache, row by row
     del prefilled, layers
     while True:
-        if any(sequence.done for sequence in sequences):
-            sequences, cache = _retire(model, prefixes, sequences, cache)
-        if not sequences:
+        if any(sequence.done for sequence in held):
+            held, cache = _retire(model, prefixes, held, cache)
+        if not held:
             return
-        rows = [sequence.tokens for sequence in sequences]
-        logits, cache = model.forward(rows, cache, max(map(len, rows)) - 1)
-        _choose(logits, sequences)
+        logits, cache = model.forward([sequence.tokens for sequence in held], cache, max(held.values()))
+        held = {sequence: len(sequence.tokens) for sequence in held}
+        _choose(logits, list(held))
         yield
 
 
@@ -64,23 +65,21 @@ def _prefill(model: CausalModel, prefixes: PrefixStore, sequence: Sequence) -> G
 
 
 def _retire(
-    model: CausalModel, prefixes: PrefixStore, sequences: list[Sequence], cache: Any
-) -> tuple[list[Sequence], Any]:
+    model: CausalModel, prefixes: PrefixStore, held: dict[Sequence, int], cache: Any
+) -> tuple[dict[Sequence, int], Any]:
     """Moves the rows that have ended from the batch to the store."""
     layers = caches.layers_of(cache) or []
-    staying = []
-    for row, sequence in enumerate(sequences):
+    rows, staying = [], {}
+    for row, (sequence, length) in enumerate(held.items()):
         if not sequence.done:
-            staying.append(row)
+            rows.append(row)
+            staying[sequence] = length
         elif not sequence.failed:
-            seen = sequence.tokens[:-1]
-            prefixes.keep(sequence.job.cache_salt, seen, caches.cut(layers, [row], slice(-len(seen), None)))
+            own = caches.cut(layers, [row], slice(-length, None))
+            prefixes.keep(sequence.job.cache_salt, sequence.tokens[:length], own)
     if not staying:
-        return [], None
-    width = max(len(sequences[row].tokens) for row in staying) - 1
-    return [sequences[row] for row in staying], model.cache_of(
-        caches.cut(layers, staying, slice(-width, None))
-    )
+        return {}, None
+    return staying, model.cache_of(caches.cut(layers, rows, slice(-max(staying.values()), None)))
 
 
 def _decode_from_scratch(model: CausalModel, sequences: list[Sequence]) -> Iterator[None]:

@@ -12,9 +12,10 @@ from conversation.types import Sampling
 
 Floats = NDArray[np.float32]
 
+_NO_CHANCE = -110.0  # a score whose weight is 0 in fp32
 _BLOCK = 256
-_BINS_A_NAT = 32
-_FARTHEST = 64.0  # nats; whatever lies further off shares the last bin
+_FEW_TO_SORT = 1024
+_MOST_BISECTIONS = 12
 
 
 class HostPicks:
@@ -36,10 +37,7 @@ def _pick(logits: Floats, row: Row) -> Pick:
     if not math.isfinite(edited[token]):
         return Pick(token, finite=False)
     if row.draw is not None:
-        scores = edited - edited[token]
-        scores /= np.float32(row.sampling.temperature)
-        ids, weights = _filter(scores, row.sampling)
-        token = int(ids[_locate(weights, row.draw)])
+        token = _sample(edited - edited[token], row.sampling, row.draw)
     return Pick(token) if row.logprobs is None else _with_logprobs(token, logits, row.logprobs)
 
 
@@ -56,57 +54,70 @@ def _edit(logits: Floats, row: Row) -> Floats:
     return logits
 
 
-def _filter(scores: Floats, sampling: Sampling) -> tuple[NDArray[np.intp], Floats]:
-    """The ids that stay, ascending, and their weights. The highest score is 0."""
+class _Candidates:
+    """The tokens that are still in the draw, by ascending id. The highest score is 0."""
+
+    def __init__(self, scores: Floats) -> None:
+        self.scores = np.maximum(scores, _NO_CHANCE, out=scores)
+        self.weights = np.exp(scores)
+        self._ids: NDArray[np.intp] | None = None
+
+    def keep(self, staying: NDArray[np.bool_]) -> None:
+        if np.count_nonzero(staying) > len(staying) // 8:  # too many for a copy to pay
+            self.weights *= staying
+            return
+        kept = np.flatnonzero(staying)
+        self.scores, self.weights = self.scores[kept], self.weights[kept]
+        self._ids = kept if self._ids is None else self._ids[kept]
+
+    def id_at(self, draw: float) -> int:
+        """The token on which a draw falls. Finding its block first spares a long running sum."""
+        blocks = np.add.reduceat(self.weights, np.arange(0, len(self.weights), _BLOCK))
+        block, rest = _reach(blocks, draw * float(blocks.sum()))
+        index = block * _BLOCK + _reach(self.weights[block * _BLOCK : (block + 1) * _BLOCK], rest)[0]
+        return index if self._ids is None else int(self._ids[index])
+
+
+def _sample(scores: Floats, sampling: Sampling, draw: float) -> int:
+    scores /= np.float32(sampling.temperature)
+    left = _Candidates(scores)
     if 0 < sampling.top_k < len(scores):
-        ids = np.flatnonzero(scores >= np.partition(scores, -sampling.top_k)[-sampling.top_k])
-        weights = np.exp(scores[ids])
-    else:
-        ids, weights = np.arange(len(scores)), np.exp(scores)
+        left.keep(scores >= np.partition(scores, -sampling.top_k)[-sampling.top_k])
     if sampling.top_p < 1:
-        kept = _nucleus(weights, sampling.top_p)
-        ids, weights = ids[kept], weights[kept]
+        total = float(left.weights.sum())
+        # All the tokens below this floor together weigh less than what top_p leaves out.
+        left.keep(left.weights >= (1 - sampling.top_p) * total / len(left.weights))
+        left.keep(_nearest(-left.scores, left.weights, sampling.top_p * total))
     if sampling.min_p > 0:
-        kept = np.flatnonzero(weights >= sampling.min_p)
-        ids, weights = ids[kept], weights[kept]
+        left.keep(left.weights >= sampling.min_p)
     if sampling.typical_p < 1:
-        kept = _typical(weights, sampling.typical_p)
-        ids, weights = ids[kept], weights[kept]
-    return ids, weights
+        total = float(left.weights.sum())
+        distances = left.scores - (left.scores * left.weights).sum() / total
+        left.keep(_nearest(np.abs(distances, out=distances), left.weights, sampling.typical_p * total))
+    return left.id_at(draw)
 
 
-def _nucleus(weights: Floats, top_p: float) -> NDArray[np.intp]:
-    total = float(weights.sum())
-    # All the tokens below this floor together weigh less than what top_p leaves out.
-    likely = np.flatnonzero(weights >= (1 - top_p) * total / len(weights))
-    weights = weights[likely]
-    return likely[_nearest(-np.log(weights), weights, top_p * total)]
+def _nearest(distances: Floats, weights: Floats, mass: float) -> NDArray[np.bool_]:
+    """The fewest nearest tokens that weigh `mass`. Bisection finds the narrow band that needs sorting."""
+    mass = min(mass, float(weights.sum()))  # rounding may have asked for more than there is
+    low, high = -1.0, float(distances.max())
+    below_low, below_high, weight_below = 0, len(distances), 0.0
+    for _ in range(_MOST_BISECTIONS):
+        if below_high - below_low <= _FEW_TO_SORT:
+            break
+        middle = (low + high) / 2
+        near = distances <= middle
+        if (weight := float((weights * near).sum())) >= mass and weight:
+            high, below_high = middle, np.count_nonzero(near)
+        else:
+            low, below_low, weight_below = middle, np.count_nonzero(near), weight
+    band = np.flatnonzero((distances > low) & (distances <= high))
+    band = band[distances[band].argsort()]
+    last, _ = _reach(weights[band], mass - weight_below)
+    return distances <= distances[band[last]]
 
 
-def _typical(weights: Floats, typical_p: float) -> NDArray[np.intp]:
-    total = float(weights.sum())
-    scores = np.log(np.maximum(weights, np.finfo(np.float32).tiny))
-    distances = np.abs(scores - (scores * weights).sum() / total)
-    return _nearest(distances, weights, typical_p * total)
-
-
-def _nearest(distances: Floats, weights: Floats, mass: float) -> NDArray[np.intp]:
-    """The fewest nearest tokens that weigh `mass`. A histogram finds the one bin that needs sorting."""
-    bins = (np.minimum(distances, _FARTHEST) * _BINS_A_NAT).astype(np.intp)
-    last_bin, rest = _reach(np.bincount(bins, weights), mass)
-    edge = np.flatnonzero(bins == last_bin)
-    edge = edge[distances[edge].argsort()]
-    return np.flatnonzero(distances <= distances[edge[_reach(weights[edge], rest)[0]]])
-
-
-def _locate(weights: Floats, draw: float) -> int:
-    """The token on which a draw falls. Finding its block first spares a long running sum."""
-    blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
-    block, rest = _reach(blocks, draw * float(blocks.sum()))
-    return block * _BLOCK + _reach(weights[block * _BLOCK : (block + 1) * _BLOCK], rest)[0]
-
-
-def _reach(weights: NDArray[np.number], mass: float) -> tuple[int, float]:
+def _reach(weights: Floats, mass: float) -> tuple[int, float]:
     """The index at which the running sum reaches `mass`, and the part of the mass that falls on it."""
     sums = weights.cumsum(dtype=np.float64)
     mass = min(max(mass, 1e-300), sums[-1])  # so that it never lands on a weight of 0
