@@ -3,6 +3,8 @@
 python -m conversation.bench.load --model HuggingFaceTB/SmolLM2-360M-Instruct
 """
 
+import gc
+import operator
 import statistics
 import time
 import uuid
@@ -67,13 +69,13 @@ def compare(
     for number in range(rounds):
         for name in reversed(ways) if number % 2 else ways:
             speeds[name].append(ways[name]())
-    medians = {name: statistics.median(values) for name, values in speeds.items()}
-    for name, median in medians.items():
-        spread = f"{min(speeds[name]):.1f} to {max(speeds[name]):.1f}"
-        print(
-            f"{users:3} at once, {name:8} {median:8.1f} tok/s ({spread}), {median / medians['handler']:.1%}"
-        )
-    return min(medians.values()) >= _LEAST_SHARE * medians["handler"]
+    shares = []
+    for name, values in speeds.items():
+        # Round by round, so that a machine whose speed drifts favours neither.
+        shares.append(statistics.median(map(operator.truediv, values, speeds["handler"])))
+        speed = f"{statistics.median(values):7.1f} tok/s ({min(values):.1f} to {max(values):.1f})"
+        print(f"{users:3} at once, {name:8} {speed}, {shares[-1]:.1%} of the handler's")
+    return min(shares) >= _LEAST_SHARE
 
 
 def crowd(clients: Executor, url: str, users: int, tokens: int) -> bool:
@@ -117,6 +119,7 @@ def main(
 
     handler = EndpointHandler(model=model, speculation=False)
     chat = handler._chat  # one engine for both, so that only the server differs
+    gc.freeze()  # as the server does when it loads a model itself
     print(f"{model}, {chat.info.engine} {chat.info.quantization} on {chat.info.device}")
     with serving(create_app(chat.settings, ServerOptions(), chat)) as url, client_processes(2) as clients:
         list(clients.map(fire, [url] * 2, [Shot("/", each) for each in _payloads(2, tokens)]))

@@ -1,6 +1,7 @@
 """The bot as the server holds it: loading, ready or stopped, with a bounded queue in front."""
 
 import asyncio
+import gc
 import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -40,14 +41,13 @@ class Service:
         try:
             from conversation.chat import Chat  # here, so that the port opens before torch is imported
 
-            self.chat = Chat(self.settings)
+            chat = Chat(self.settings)
         except Exception as error:
             self.load_error = error
             return
-        info = self.chat.info
-        logger.info(
-            "Ready: %s, %s %s on %s.", self.chat.model_name, info.engine, info.quantization, info.device
-        )
+        gc.freeze()  # a full collection would walk all of torch's objects, and stall every request meanwhile
+        self.chat, info = chat, chat.info
+        logger.info("Ready: %s, %s %s on %s.", chat.model_name, info.engine, info.quantization, info.device)
 
     async def close(self) -> None:
         self.workers.shutdown(wait=False, cancel_futures=True)

@@ -9,7 +9,8 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-BEAT_SECONDS = 0.025
+# A beat costs a write for each stream, so it slows as streams are added.
+_SECONDS_A_STREAM, _SLOWEST_BEAT_SECONDS = 0.05, 0.125
 
 
 class Wakeups:
@@ -34,11 +35,11 @@ class Wakeups:
 
     def _beat(self, loop: asyncio.AbstractEventLoop) -> None:
         with self._lock:
-            self._beating = bool(self._pending)
-            if not self._beating:
-                return
-        loop.call_later(BEAT_SECONDS, self._beat, loop)
-        self._run_pending()
+            streams = len(self._pending)
+            self._beating = streams > 0
+        if streams:
+            loop.call_later(min(streams * _SECONDS_A_STREAM, _SLOWEST_BEAT_SECONDS), self._beat, loop)
+            self._run_pending()
 
     def _run_pending(self) -> None:
         with self._lock:

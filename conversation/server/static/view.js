@@ -35,10 +35,11 @@ function facts({ timestamp, result = {} }) {
   ].filter(Boolean);
 }
 
-/** `earlier` is the chat that the indexes of recalled turns point into. */
-export function drawMessage(message, earlier = []) {
+/** `chat` is all the messages: recalled turns point into it, and a warning is not repeated every turn. */
+export function drawMessage(message, chat = []) {
   const { care = {}, conversation = {}, reasoning, warnings = [] } = message.result ?? {};
-  const recalled = (conversation.recalled ?? []).map((index) => earlier[index]?.content ?? "");
+  const recalled = (conversation.recalled ?? []).map((index) => chat[index]?.content ?? "");
+  const before = chat[chat.indexOf(message) - 2]?.result?.warnings ?? [];
   const parts = [
     care.notice && element("p", "notice", care.notice),
     element("span", "unseen", message.role === "user" ? "You:" : "AI:"),
@@ -46,7 +47,7 @@ export function drawMessage(message, earlier = []) {
     element("div", "text", message.content),
     element("p", "facts", facts(message).join(" · ")),
     recalled.length && folded(`${count(recalled.length, "earlier turn")} recalled`, recalled),
-    ...warnings.map((warning) => element("p", "warning", warning)),
+    ...warnings.filter((each) => !before.includes(each)).map((warning) => element("p", "warning", warning)),
   ];
   const node = element("article", `message ${message.role}`, ...parts.filter(Boolean));
   node.classList.toggle("crisis", Boolean(care.crisis));
