@@ -14,6 +14,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from huggingface_hub.utils.tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer
 
 from conversation.errors import ModelError
@@ -77,9 +78,14 @@ class ModelFiles:
             return sorted(set(json.loads((self.folder / index).read_bytes())["weight_map"].values()))
 
 
+class _SilentBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
 def find_model(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelFiles:
     local = Path(name).expanduser()
-    folder = local if local.is_dir() else download(name, revision, DESCRIPTIONS)
+    folder = local if local.is_dir() else download(name, revision, DESCRIPTIONS, show_progress=False)
     if not (folder / "config.json").is_file():
         raise ModelError(f"{name} has no config.json: set `model` to a transformers checkpoint.")
     with _reading("config.json", name):
@@ -87,10 +93,13 @@ def find_model(name: str, revision: str | None = None, trust_remote_code: bool =
     return ModelFiles(name, folder, config, None if local.is_dir() else folder.name, trust_remote_code)
 
 
-def download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def download(name: str, revision: str | None, patterns: list[str], show_progress: bool = True) -> Path:
+    bar = None if show_progress else _SilentBar
     try:
         return Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=bar
+            )
         )
     except GatedRepoError:
         raise ModelError(
