@@ -24,7 +24,7 @@ from conversation.types import Script
 
 Payload = dict[str, Any]
 
-_REPEATS = 5
+_REPEATS = 3
 _SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprst" for vowel in "aeiou"]
 _random = random.Random(0)
 _WORDS = ["".join(_random.choices(_SYLLABLES, k=_random.randint(1, 3))) for _ in range(5000)]
@@ -95,11 +95,11 @@ def costs(handler: EndpointHandler, make: Callable[[], Payload]) -> tuple[float,
 
 
 def report_growth(handler: EndpointHandler) -> None:
-    print(f"{'':44}{'first, ms':>25}{'again, ms':>25}{'peak, MiB':>25}")
+    print(f"{'':48}{'first, ms':>25}{'again, ms':>25}{'peak, MiB':>25}")
     for name, (size, make) in GROWING.items():
         small, large = (costs(handler, partial(make, count)) for count in (size, 10 * size))
         cells = (f"{a:.1f} to {b:.1f} ({b / a:.1f}x)" for a, b in zip(small, large, strict=True))
-        print(f"{f'{size:,} {name}, then 10x':44}" + "".join(f"{cell:>25}" for cell in cells))
+        print(f"{f'{size:,} {name}, then 10x':48}" + "".join(f"{cell:>25}" for cell in cells))
 
 
 def report_refusals(handler: EndpointHandler) -> None:
@@ -108,7 +108,7 @@ def report_refusals(handler: EndpointHandler) -> None:
         with suppress(LimitError):
             handler(payload)
             outcome = "ACCEPTED"
-        print(f"{name:44}{outcome} in {1000 * (time.perf_counter() - start):.1f} ms")
+        print(f"{name:48}{outcome} in {1000 * (time.perf_counter() - start):.1f} ms")
 
 
 def report_reading(model: str) -> None:
@@ -120,7 +120,7 @@ def report_reading(model: str) -> None:
     start = time.perf_counter()
     for token in ids:
         reader.feed(token, is_end=False, last=False)
-    print(f"{'reading a reply':44}{1e6 * (time.perf_counter() - start) / len(ids):.1f} microseconds a token")
+    print(f"{'reading a reply':48}{1e6 * (time.perf_counter() - start) / len(ids):.1f} microseconds a token")
 
 
 def main() -> None:

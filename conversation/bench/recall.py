@@ -105,7 +105,7 @@ def report_follow_ups(handler: EndpointHandler, chat: LongChat, turns: int = 60)
             shares.append(same / len(ids))
         previous = ids
     print(
-        f"follow-ups on a {len(chat.messages)}-turn chat: {statistics.mean(shares):.0%} of the prompt cached;",
+        f"follow-ups on a {len(chat.messages)}-turn chat: {statistics.mean(shares):.0%} of a prompt cached;",
         f"a dry run takes {1000 * statistics.median(with_recall):.1f} ms,",
         f"at worst {1000 * max(with_recall):.1f} ms,",
         f"and {1000 * statistics.median(without):.1f} ms with recall off",

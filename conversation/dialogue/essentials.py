@@ -53,8 +53,8 @@ def fit_essentials(
 ) -> Essentials:
     """The last notes matter most. They stay only as far as they leave the newest message some room."""
     too_long = InputError(
-        f"The `persona`, `facts` and system messages leave no room for a message in {room:,} tokens: "
-        "shorten them, or use a model with a longer context."
+        "The `persona`, with any `facts`, `user_name` and system messages, leaves no room for a message "
+        f"in the prompt's {room:,} tokens: shorten it, or use a model with a longer context."
     )
     if _fitting_count(prompt_format, system, room) < len(system):
         raise too_long

@@ -13,6 +13,9 @@ from conversation.errors import InputError
 from conversation.types import Message, Role
 
 _CACHED_CHARACTERS = 4_000_000
+_LABELS: dict[Role, str] = {"user": "User:", "assistant": "Assistant:", "system": "<context>:"}
+_TYPED_MARKER = re.compile(r"<(?=(?:user|bot|context|assistant)>)", re.IGNORECASE)
+_TYPED_LABEL = label_pattern(["User", "Assistant"])
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Format(ABC):
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        self.safe = TextCache(self._make_safe, _CACHED_CHARACTERS)
+        self._mended = TextCache(self._mend, _CACHED_CHARACTERS)
 
     @abstractmethod
     def render(self, layout: Layout) -> str: ...
@@ -47,37 +50,40 @@ class Format(ABC):
         """Respell what this format would read as a role marker."""
         return text
 
+    def safe(self, text: str) -> str:
+        """Typed text, in a form that can be neither a role marker nor a control token."""
+        return self._mended(text) or text
+
     def size(self, text: str, most: int) -> int:
         """The tokens of a typed text, or some number above `most`."""
         return self.vocabulary.count(self.safe(self.vocabulary.leading_part(text, most)))
 
     @cached_property
-    def wrapper_tokens(self) -> int:
-        """What a turn takes beside its text, averaged over an exchange and rounded up."""
+    def wrapper_tokens(self) -> dict[Role, int]:
+        """What a turn takes beside its text. Only an exchange can be measured, so its two turns go halves."""
         turns = [Message("user", "a"), Message("assistant", "a")]
         once, twice = (self.encode(self.render(Layout(history=turns * n, newest=turns[:1]))) for n in (1, 2))
-        return max((len(twice) - len(once) + 1) // 2 - self.vocabulary.count("a"), 1)
+        both = max(len(twice) - len(once) - 2 * self.vocabulary.count("a"), 2)
+        return {"user": both // 2, "assistant": both - both // 2, "system": both // 2}
 
-    def _make_safe(self, text: str) -> str:
-        return self.vocabulary.as_text(self.defuse(well_formed(text)))
+    def _mend(self, text: str) -> str:
+        """Empty for a text that is safe as it is, so that the cache need not hold it."""
+        mended = self.vocabulary.as_text(self.defuse(well_formed(text)))
+        return "" if mended == text else mended
 
 
 class MarkersFormat(Format):
     """Models were fine-tuned on these very bytes."""
 
-    _LABELS: dict[Role, str] = {"user": "User:", "assistant": "Assistant:", "system": "<context>:"}  # noqa: RUF012
-    _TYPED_MARKER = re.compile(r"<(?=(?:user|bot|context|assistant)>)", re.IGNORECASE)
-    _TYPED_LABEL = label_pattern(["User", "Assistant"])
-
     def defuse(self, text: str) -> str:
-        return self._TYPED_LABEL.sub(r"\g<0> ", self._TYPED_MARKER.sub("< ", text))
+        return _TYPED_LABEL.sub(r"\g<0> ", _TYPED_MARKER.sub("< ", text))
 
     def render(self, layout: Layout) -> str:
         newest = list(layout.newest)
         begun = f" {newest.pop().content}" if newest[-1].role == "assistant" else ""
         asked = newest.pop(0).content if newest and newest[0].role == "user" else ""
         turns = [*layout.history, *newest, *(Message("system", note) for note in layout.notes)]
-        lines = [f"{self._LABELS[turn.role]} {turn.content}" for turn in turns]
+        lines = [f"{_LABELS[turn.role]} {turn.content}" for turn in turns]
         history = "\n".join(filter(None, [*lines, layout.recalled]))
         return f"<context>: {paragraphs(*layout.system)}\n{history}\n<user>: {asked}<bot> response:{begun}"
 

@@ -60,6 +60,7 @@ class Detokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._decode = vocabulary.decode
         self._pending: list[int] = []
+        self._given = 0  # characters of the context and the pending tokens
         self._follow(vocabulary.letter)
 
     def feed(self, token: int) -> str:

@@ -24,16 +24,17 @@ class TemplateFormat(Format):
     def __init__(self, vocabulary: Vocabulary, tokenizer: Any) -> None:
         super().__init__(vocabulary)
         self._tokenizer = tokenizer
-        glue = self._probe("user", "assistant", "user")
-        if not glue:
+        if self._apply([Message("user", "a")], open_reply=True) is None:
             raise ModelError("The model has no chat template that works: set `prompt_format` to markers.")
         with_system = self._probe("system", "user")
         self._takes_system = bool(with_system)
         self._takes_any_order = bool(
             self._probe("assistant", "user", "user", "assistant", "assistant", "user")
         )
-        self._takes_late_system = bool(self._probe("user", "assistant", "system", "user", "system"))
-        self._learn_markers(glue, with_system)
+        self._takes_late_system = self._takes_any_order and bool(
+            self._probe("system", "system", "user", "assistant", "system", "user", "system")
+        )
+        self._learn_markers(self._probe("user", "assistant", "user") or ["", "", ""], with_system)
 
     def encode(self, text: str) -> list[int]:
         return self.vocabulary.encode(text)  # the template writes any opening token itself

@@ -21,7 +21,7 @@ class Window:
 
     def cost(self, turn: Message, most: int) -> int:
         """The turn's tokens with its wrapper, or some number above `most`."""
-        return self._format.size(turn.content, most) + self._format.wrapper_tokens
+        return self._format.size(turn.content, most) + self._format.wrapper_tokens[turn.role]
 
     def fitting_cuts(self, budget: int) -> dict[int, int]:
         """For each cut between exchanges that fits the budget, the tokens that it keeps. Newest first."""
@@ -37,7 +37,7 @@ class Window:
     def stepped_cut(self, cuts: dict[int, int], budget: int, usual_budget: int) -> int:
         """The oldest cut on the grid that fits. `usual_budget` sets the grid, so it must not vary by turn."""
         fitting = [index for index in reversed(cuts) if cuts[index] <= budget]
-        wrapper = self._format.wrapper_tokens * _BYTES_A_TOKEN
+        wrapper = self._format.wrapper_tokens["user"] * _BYTES_A_TOKEN
         sizes = (len(turn.content.encode("utf-8", "replace")) + wrapper for turn in self._history)
         offsets = [0, *accumulate(sizes)]
         before = offsets[self._exchange_before(fitting[0])]

@@ -1,5 +1,6 @@
 """Reads OpenAI-style messages, which every chat protocol takes."""
 
+import re
 from datetime import UTC, datetime
 from typing import Any
 
@@ -15,6 +16,7 @@ _ROLES: dict[str, Role] = {
     "user": "user",
     "assistant": "assistant",
 }
+_SECONDS = re.compile(r"\d{9,}(?:\.\d+)?")  # eight digits are an ISO date
 _FIRST_MILLISECOND_STAMP = 1e11  # as seconds, this would be the year 5138
 
 
@@ -67,13 +69,10 @@ def _read_content(content: Any, field: str) -> str:
 def _read_timestamp(value: Any, field: str) -> datetime:
     """Always with a time zone, so that any two can be compared. One without is taken as UTC."""
     try:
-        seconds = (
-            None if isinstance(value, str) and len(value) == 8 else as_number(value)
-        )  # 20260131 is a date
+        seconds = None if isinstance(value, str) and not _SECONDS.fullmatch(value) else as_number(value)
         if seconds is not None:
-            return datetime.fromtimestamp(
-                seconds / 1000 if seconds >= _FIRST_MILLISECOND_STAMP else seconds, UTC
-            )
+            seconds /= 1000 if seconds >= _FIRST_MILLISECOND_STAMP else 1
+            return datetime.fromtimestamp(seconds, UTC)
         moment = value if isinstance(value, datetime) else datetime.fromisoformat(value)
         return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
     except (ValueError, TypeError, OverflowError, OSError):

@@ -38,7 +38,7 @@ def test_a_huge_max_new_tokens_does_not_evict_the_history(dry_runs):
 def test_room_for_recall_is_not_held_back_while_everything_fits(dry_runs):
     run, messages = dry_runs(), turns(*["some words"] * 21)
     size = len(run(messages).prompt_ids) - len(run(messages[-1:]).prompt_ids)
-    assert run(messages, history_tokens=size + 20, recall_tokens=size // 2).dropped_turns == 0
+    assert run(messages, history_tokens=size, recall_tokens=size // 2).dropped_turns == 0
     assert run(messages, history_tokens=size - 1, recall_tokens=size // 2).dropped_turns > 10
 
 

@@ -46,10 +46,18 @@ def test_recall_can_be_switched_off(run):
 
 
 @pytest.mark.parametrize(
-    "text", ["Hi, how are you?", "Lovely weather!", "Work was busy.", "Explain photosynthesis."]
+    "text",
+    ["Hi, how are you?", "Lovely weather!", "Gotta kayak, bye", "Work was busy.", "Explain photosynthesis."],
 )
 def test_small_talk_and_weak_matches_recall_nothing(run, text):
     assert run(chat(text, {20: "Hi! The weather is lovely, and I have a kayak."})).recalled == ()
+
+
+@pytest.mark.parametrize(
+    "text", ["How's yoga going?", "Thanks! The yoga is tomorrow.", "Yoga hurts my knee."]
+)
+def test_one_rare_word_is_reason_enough(run, text):
+    assert 20 in run(chat(text, {20: "I took up yoga."})).recalled
 
 
 def test_asking_back_makes_even_small_talk_count(run):

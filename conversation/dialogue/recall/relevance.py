@@ -7,27 +7,22 @@ then settle the order.
 
 import math
 import re
-from array import array
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from conversation.dialogue.cache import TextCache
 from conversation.dialogue.recall.dates import asked_days
+from conversation.dialogue.recall.index import Index, Scores, Turns, pack, rarity
+from conversation.dialogue.recall.reasons import looks_back, reasons_in
 from conversation.dialogue.recall.speakers import bearer_of, meant_by_pronouns
-from conversation.dialogue.recall.terms import is_small_talk, terms
+from conversation.dialogue.recall.terms import terms
 from conversation.types import Message, Role
 
-Scores = NDArray[np.float64]
-
-_CACHED_CHARACTERS = 12_000_000
+_CACHED_CHARACTERS = 20_000_000  # half of it holds the largest request
 _MOST_TERMS = 32
 _MOST_NAMES = 8
 _NAME = re.compile(r"\b[A-Z][a-z]{1,20}\b")
-_LOOKS_BACK = re.compile(
-    r"\b(?:remember|recall|remind|mention|earlier|did (?:I|we|you)|what was|what(?: is|'s) my)", re.IGNORECASE
-)
 
 # A search needs a match as telling as one word that only this share of turns hold.
 _TELLING_SHARE = 0.1
@@ -39,90 +34,50 @@ _LEAST_SHARE = 0.15
 _NEAR, _TOPIC, _ANSWER, _SPEAKER, _NEWS, _LENGTH, _DATE = 4.5, 3.0, 1.5, 2.5, 0.5, -0.25, 3.0
 
 
-class _Index:
-    """Which turns hold which terms, by the terms' hashes."""
-
-    def __init__(self, packed: Sequence[bytes]) -> None:
-        self._hashes = np.frombuffer(b"".join(packed), np.int64)
-        self.sizes = np.fromiter(map(len, packed), np.int64, len(packed)) // 8
-        self._turns = np.repeat(np.arange(len(packed)), self.sizes)
-
-    def holders(self, wanted: set[str]) -> dict[str, NDArray[np.int64]]:
-        """For each of these that some turn holds. The rarest come first."""
-        names = {hash(term): term for term in wanted}
-        found = np.isin(self._hashes, list(names))
-        hashes, turns = self._hashes[found], self._turns[found]
-        order = np.argsort(hashes, kind="stable")
-        keys, starts = np.unique(hashes[order], return_index=True)
-        groups = zip(map(names.__getitem__, keys.tolist()), np.split(turns[order], starts[1:]), strict=False)
-        return dict(sorted(groups, key=lambda group: (len(group[1]), group[0])))
-
-    def first_uses(self) -> NDArray[np.int64]:
-        """How many terms each turn is the first to use."""
-        firsts = np.unique(self._hashes, return_index=True)[1]
-        return np.bincount(self._turns[firsts], minlength=len(self.sizes))
-
-    def weights(self, holders: Sequence[NDArray[np.int64]]) -> Scores:
-        """BM25, a row for each term and a column for each turn."""
-        turns = len(self.sizes)
-        brevity = 2.2 / (1.6 + 0.6 * self.sizes / max(self.sizes.mean(), 1))
-        weights = np.zeros((len(holders), turns))
-        for row, indexes in zip(weights, holders, strict=True):
-            row[indexes] = _rarity(len(indexes), turns) * brevity[indexes]
-        return weights
-
-
 class Ranker:
     """Safe to use from any thread."""
 
     def __init__(self) -> None:
-        self._packed = TextCache(
-            lambda text: array("q", map(hash, terms(text))).tobytes(), _CACHED_CHARACTERS
-        )
+        self._packed = TextCache(pack, _CACHED_CHARACTERS)
 
     def rank(self, history: Sequence[Message], cut: int, newest: Message) -> list[int]:
         """The turns before `cut` that are worth bringing back, best first."""
-        asked = terms(newest.content)
-        looks_back = bool(_LOOKS_BACK.search(newest.content))
-        reasons = {term for term in asked if looks_back or not is_small_talk(term)}
-        if not reasons:
+        text = newest.content
+        if not (reasons := reasons_in(text, asked := terms(text))):
             return []
-        index = _Index([self._packed(turn.content) for turn in history])
+        index = Index([self._packed(turn.content) for turn in history])
         holders = index.holders(asked)
-        speakers = _take_names(newest.content, holders, history) or meant_by_pronouns(newest.content)
-        holders = dict(list(holders.items())[:_MOST_TERMS])
-        weights = index.weights(list(holders.values()))
-        telling = _is_telling(
-            [indexes for term, indexes in holders.items() if term in reasons], len(history), cut
-        )
-        dated = _on_asked_days(history, newest)
-        near, topic = _share(_spread(weights, 0.7, 3)), _share(_spread(weights, 0.93, 15))
-        eligible = (telling & (near >= _LEAST_SHARE)) | ((dated > 0) & (looks_back or "?" in newest.content))
-        if not eligible[:cut].any():
+        speakers = _take_names(text, holders, history) or meant_by_pronouns(text)
+        rarest = list(holders)[:_MOST_TERMS]
+        weights = index.weights([holders[term] for term in rarest])
+        near, dated = _share(_spread(weights, 0.7, 3)), _on_asked_days(history, newest)
+        telling = _is_telling([holders[term] for term in rarest if term in reasons], len(history), cut)
+        eligible = (telling & (near >= _LEAST_SHARE)) | ((dated > 0) & ("?" in text or looks_back(text)))
+        candidates = np.flatnonzero(eligible[:cut])[::-1]  # of equals, the later is likelier to be still true
+        if not candidates.size:
             return []
-        asking = np.array(["?" in turn.content for turn in history]) * _share(weights.sum(axis=0))
-        by_speaker = np.array([speakers == {turn.role} for turn in history])
-        scores = _NEAR * near + _TOPIC * topic + _SPEAKER * by_speaker + _DATE * dated
-        scores += _NEWS * np.log1p(index.first_uses()) + _LENGTH * np.log1p(index.sizes)
-        scores[1:] += _ANSWER * asking[:-1]
-        candidates = np.flatnonzero(eligible[:cut])[
-            ::-1
-        ]  # of equals, the later is more likely to be still true
+        scores = _NEAR * near + _DATE * dated + _lesser_cues(history, index, weights, speakers)
         return candidates[np.argsort(-scores[candidates], kind="stable")].tolist()
 
 
-def _rarity(holders: float, turns: int) -> float:
-    return math.log((turns + 1) / (holders + 0.5))
+def _lesser_cues(history: Sequence[Message], index: Index, weights: Scores, speakers: set[Role]) -> Scores:
+    """These order the turns that come back, and bring none back themselves."""
+    scores = _TOPIC * _share(_spread(weights, 0.93, 15))
+    scores += _SPEAKER * np.array([speakers == {turn.role} for turn in history])
+    scores += _NEWS * np.log1p(index.first_uses()) + _LENGTH * np.log1p(index.sizes)
+    matching_questions = np.array(["?" in turn.content for turn in history]) * _share(weights.sum(axis=0))
+    scores[1:] += _ANSWER * matching_questions[:-1]
+    return scores
 
 
-def _is_telling(holders: Sequence[NDArray[np.int64]], turns: int, cut: int) -> bool:
+def _is_telling(holders: Sequence[Turns], turns: int, cut: int) -> bool:
     """Whether any dropped turn matches by more than chance."""
     scores, few = np.zeros(turns), max(_TELLING_SHARE * turns, _TELLING_HOLDERS)
     for indexes in holders:
         if len(indexes) <= 2 * few:
-            scores[indexes] += _rarity(len(indexes), turns)
+            scores[indexes] += rarity(len(indexes), turns)
     best = scores[:cut].max(initial=0)
-    return bool(best > 0 and best >= _rarity(few, turns))
+    return bool(best > 0 and best >= rarity(few, turns))
 
 
 def _spread(weights: Scores, fading: float, reach: int) -> Scores:
@@ -139,7 +94,7 @@ def _share(scores: Scores) -> Scores:
     return scores / (scores.max() or 1)
 
 
-def _take_names(text: str, holders: dict[str, NDArray[np.int64]], history: Sequence[Message]) -> set[Role]:
+def _take_names(text: str, holders: dict[str, Turns], history: Sequence[Message]) -> set[Role]:
     """The speakers whom the text names. Their names leave `holders`, as they say who and not what."""
     speakers = set()
     names = [

@@ -22,10 +22,10 @@ goodbye goodnight gotcha gotta great greetings guess ha haha hahaha hang happy h
 hi hiya hm hmm hope howdy huh idea indeed interesting joke k keep kind kinda kindly know lately later let
 like little lmao lol long look lot love lovely luck make man mate maybe mean meet mind moment morning nah
 neat need never new next nice night nope noted nothing oh ok okay omg one oops perfect please pleasure point
-pretty probably question quite ready real really repeat right say sec see seem sense seriously soon sorry
-sound start still stop stuff sup super suppose sure sweet take talk tell terrific thank thing think though
-thx time today tomorrow tonight totally true try ty uh um understand wait wanna want way weather weekend
-welcome well whatever whoa wish wonder wonderful wow ya yay yeah yep yes yo yup
+pretty probably problem question quite ready real really repeat right say sec see seem sense seriously soon
+sorry sound start still stop stuff sup super suppose sure sweet take talk tell terrific thank thing think
+though thx time today tomorrow tonight totally true try ty uh um understand wait wanna want way weather
+weekend welcome well whatever whoa wish wonder wonderful worry wow ya yay yeah yep yes yo yup
 hola gracias adiós vale bien buenos buenas días bonjour salut merci ça va hallo danke gut guten tschüss ciao
 grazie olá obrigado obrigada привет спасибо хорошо пока
 你好 您好 谢谢 謝謝 好的 再见 早上好 晚安 哈哈 嗯 今天 明白 了解 元気 今日

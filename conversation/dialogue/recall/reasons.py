@@ -1,0 +1,24 @@
+"""Whether a message gives any reason to search. Small talk gives none, and so costs no extra prefill."""
+
+import re
+
+from conversation.dialogue.recall.terms import is_small_talk
+
+_LOOKS_BACK = re.compile(
+    r"\b(?:remember|recall|remind|mention|earlier|did (?:I|we|you)|what was|what(?: is|'s) my)", re.IGNORECASE
+)
+_HAS_SUBJECT = re.compile(r"\?|(?i:\b(?:my|our|the|about|how|what|when|where|who|why)\b)|[a-z,] [A-Z][a-z]")
+
+
+def looks_back(text: str) -> bool:
+    return bool(_LOOKS_BACK.search(text))
+
+
+def reasons_in(text: str, terms: set[str]) -> set[str]:
+    """Those of the text's terms that a search may rest on."""
+    if looks_back(text):
+        return terms
+    reasons = {term for term in terms if not is_small_talk(term)}
+    # One plain word among pleasantries, as in "gotta run, bye", is most likely an idiom.
+    idiom = len(reasons) == 1 < len(terms) and text.isascii() and not _HAS_SUBJECT.search(text)
+    return set() if idiom else reasons
