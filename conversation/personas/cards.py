@@ -18,14 +18,14 @@ _SYSTEM_PROMPT = (
 )
 _ORIGINAL = re.compile(r"\{\{\s*original\s*\}\}", re.IGNORECASE)
 _START = re.compile(r"<start>", re.IGNORECASE)
-_SIGNS = {"spec", "data", "description", "personality", "scenario", "first_mes", "mes_example"}
+_SIGNS = {"data", "description", "personality", "scenario", "first_mes", "mes_example"}
 _CREDITS = {"creator", "character_version", "tags", "source", "creation_date", "modification_date"}
 _NEWEST_VERSION = 3.0
 
 
 def is_card(value: Mapping[str, Any]) -> bool:
     keys = {plain_key(str(key)) for key in value}
-    return bool(keys & _SIGNS) and not keys & {"instructions", "format"}
+    return "spec" in keys or (bool(keys & _SIGNS) and not keys & {"instructions", "format"})
 
 
 def card_fields(value: Mapping[str, Any], label: str, limits: Limits) -> dict[str, Any]:

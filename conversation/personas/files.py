@@ -15,7 +15,9 @@ from conversation.personas.persona import Persona
 from conversation.settings import SETTINGS_FILE, Limits
 
 _KINDS = {"toml", "json", "png", "apng", "charx", "modelfile", "txt", "md"}
-_NOT_PERSONAS = re.compile(rf"[.~]|(readme|licen[cs]e)\b|{re.escape(SETTINGS_FILE)}|.*(~|\.bak)$", re.I)
+_NOT_PERSONAS = re.compile(
+    rf"[.~]|(readme|licen[cs]e)\.(.*\.)?(md|txt)$|{re.escape(SETTINGS_FILE)}|.*(~|\.bak)$", re.I
+)
 _LIKE_A_CARD = re.compile(r'\s*\{\s*".*?\b(spec|first_mes)"\s*:', re.DOTALL)
 _LIKE_A_MODELFILE = re.compile(r"(?:\s*+#.*+)*+\s*+FROM[ \t]++\S++[ \t]*+\n", re.IGNORECASE)
 # Room for keys, quotes and escapes round the text of a TOML file or a Modelfile.

@@ -1,6 +1,5 @@
 """Whatever a file holds, it gives an InputError, or a persona that works and survives an import."""
 
-import json
 
 import pytest
 from hypothesis import given, settings
@@ -10,7 +9,7 @@ from conversation.errors import InputError
 from conversation.personas.card_schema import Book, BookEntry, Card
 from conversation.personas.export import to_toml
 from conversation.personas.persona import LoreEntry, Persona, PersonaSampling
-from tests.support.cards import MODELFILE, TOML, card, charx, png, read, script, text_chunk
+from tests.support.cards import read, sample_files, script, spliced
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
@@ -67,23 +66,13 @@ def test_any_fields_of_ours(fields):
     works_or_is_refused(fields, "a.json")
 
 
-FILES = {
-    "a.toml": TOML.encode(),
-    "Modelfile": MODELFILE.encode(),
-    "a.json": json.dumps(card(), indent=1).encode(),
-    "a.png": png(text_chunk("chara", card()), text_chunk("ccv3", card(3), "iTXt+")),
-    "a.charx": charx({"card.json": json.dumps(card(3))}),
-}
 splices = st.tuples(
     st.integers(0, 9999), st.integers(0, 4), st.binary(max_size=4) | st.text(max_size=2).map(str.encode)
 )
 
 
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", sample_files())
 @seeded
 @given(st.lists(splices, min_size=1, max_size=3))
 def test_any_damage(name, damage):
-    data = bytearray(FILES[name])
-    for at, length, replacement in damage:
-        data[at % len(data) : at % len(data) + length] = replacement
-    works_or_is_refused(bytes(data), name)
+    works_or_is_refused(spliced(sample_files()[name], damage), name)

@@ -29,12 +29,17 @@ def test_the_built_in_personas():
 
 
 def test_a_folder_adds_personas_by_file_name_and_by_their_own(tmp_path):
-    files = {"ferry.json": json.dumps(card()), "Modelfile.desk": MODELFILE, "coach.txt": "Our own coach."}
+    files = {
+        "ferry.json": json.dumps(card()),
+        "Modelfile.desk": MODELFILE,
+        "license-help.txt": "x",
+        "coach.txt": "Our own coach.",
+    }
     others = {"README.md": "x", "LICENSE.txt": "x", "._ferry.json": "x", "notes.pdf": "x", "old.txt.bak": "x"}
     for name, text in (files | others).items():
         (tmp_path / name).write_text(text)
     personas = library(folder=tmp_path)
-    assert set(personas.names()) - set(library().names()) == {"ferry", "desk"}
+    assert set(personas.names()) - set(library().names()) == {"ferry", "desk", "license-help"}
     assert personas.choose("INÈS") is personas.choose("ferry")
     assert (personas.default.instructions, personas.problems) == ("Our own coach.", {})
 

@@ -6,6 +6,7 @@ import json
 import struct
 import zipfile
 import zlib
+from functools import cache
 
 from conversation.personas import script_for
 from conversation.personas.files import from_bytes
@@ -99,3 +100,25 @@ def script(persona, *texts, user_name=None):
         Message("user" if (len(texts) - n) % 2 else "assistant", text) for n, text in enumerate(texts)
     ]
     return script_for(persona, messages, user_name, lambda text: len(text.split()))
+
+
+@cache
+def sample_files():
+    """One of each format, by its name."""
+    entry = {"keys": ["t(i)+de"], "use_regex": True, "content": "@@scan_depth 2\n{{random:a,b}}"}
+    full = card(3, mes_example="<START>\n{{user}}: Hi", character_book={"entries": [entry]})
+    return {
+        "a.toml": TOML.encode(),
+        "Modelfile": MODELFILE.encode(),
+        "a.json": json.dumps(full).encode(),
+        "a.png": png(text_chunk("chara", card()), text_chunk("ccv3", card(3), "iTXt+")),
+        "a.charx": charx({"card.json": json.dumps(card(3))}),
+    }
+
+
+def spliced(data, splices):
+    """Each splice is a place, how many bytes to cut there, and what to put in."""
+    for at, length, replacement in splices:
+        at %= len(data) + 1
+        data = data[:at] + replacement + data[at + length :]
+    return data
