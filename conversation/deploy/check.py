@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from conversation.care.referral import referrals_for
 from conversation.chat import Chat
 from conversation.deploy import folder, requirements
 from conversation.errors import InputError
@@ -46,8 +47,8 @@ def inspect_bundle(bundle: Path) -> Settings:
 
 def check_settings(settings: Settings) -> None:
     """Reads all but the weights. A running bot would only warn of a broken persona in its folder."""
-    chat = Chat(settings, load_engine=False)
-    chat.close()
+    referrals_for(settings.care_region)
+    chat = Chat(settings.model_copy(update={"care": "off"}), load_engine=False)
     for problem in chat.personas.problems.values():
         raise InputError(problem)
 

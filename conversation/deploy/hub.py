@@ -12,7 +12,7 @@ from huggingface_hub import (
     HfApi,
     get_token,
 )
-from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
+from huggingface_hub.errors import RepositoryNotFoundError
 
 from conversation.deploy import folder
 from conversation.errors import ConversationError, InputError, ServiceError
@@ -47,10 +47,10 @@ class Account:
 
 
 def _explain(error: Exception) -> str:
-    if not isinstance(error, HfHubHTTPError) or error.response is None:
+    if (response := getattr(error, "response", None)) is None:
         return f"{one_line(str(error)) or type(error).__name__}; check the network, and try again"
-    status = error.response.status_code
-    said = one_line(error.server_message or "") or f"status {status}"
+    status = response.status_code
+    said = one_line(getattr(error, "server_message", None) or "") or f"status {status}"
     if status == 401:
         return "the Hub token was refused, so set HF_TOKEN to a valid one"
     if "quota" in said.lower():

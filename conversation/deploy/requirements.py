@@ -22,8 +22,8 @@ IMAGE = {
     "diffusers": "0.33.1",
     "sentence-transformers": "4.0.2",
 }
-# The image's own server runs on these, at versions that it does not publish.
-_WEB_STACK = ("starlette", "uvicorn")
+# The image's own server runs on the first two, at versions that it does not publish. The others bring them.
+_WEB_STACK = ("starlette", "uvicorn", "fastapi", "gradio")
 
 
 def read_requirements(file: Path) -> list[Requirement]:

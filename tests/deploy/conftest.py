@@ -1,17 +1,15 @@
-import io
 import shutil
 import socket
-import sys
 from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
 
-from conversation.cli import main
 from conversation.deploy import endpoint
 from conversation.deploy.bundle import write_bundle
 from conversation.settings import load_settings
 from tests.support.checkpoints import scripted_model
+from tests.support.commands import conversation
 from tests.support.hub_mock import TOKEN, HubMock
 from tests.support.local_http import local_http
 
@@ -57,16 +55,14 @@ def hub(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs the command line in this process."""
+def command():
+    """Runs the command line, which must never show the token."""
 
     def run(*arguments, typed=""):
-        monkeypatch.setattr(sys, "argv", ["conversation", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
-        with pytest.raises(SystemExit) as ended:
-            main()
-        out, err = capsys.readouterr()
-        assert TOKEN not in out + err
-        return SimpleNamespace(status=ended.value.code, out=out, err=err, error=err.partition("Error: ")[2])
+        ran = conversation(*arguments, stdin=typed.encode())
+        assert TOKEN not in ran.out + ran.err
+        return SimpleNamespace(
+            status=ran.code, out=ran.out, err=ran.err, error=ran.err.partition("Error: ")[2]
+        )
 
     return run

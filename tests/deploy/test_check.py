@@ -64,6 +64,7 @@ def test_a_broken_handler_is_named(bundle, code, cause):
         ("conversation.toml", 'API-Key = "x"', "holds `api_key`"),
         ("conversation.toml", 'persona_dir = ".."', "`persona_dir` .* outside the bundle"),
         ("conversation.toml", 'persona = "lost.toml"', "neither a file"),
+        ("conversation.toml", 'care_region = "Atlantis"', "care_region"),
         ("conversation.toml", "histroy_tokens = 1", "history_tokens"),
         ("README.md", TOKEN, "README.md holds a Hub token"),
     ],

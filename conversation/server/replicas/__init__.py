@@ -2,12 +2,11 @@
 
 import logging
 import os
-import signal
 import socket
 from importlib.util import find_spec
 
 from conversation.errors import MissingExtraError
-from conversation.server.listen import Server, bind
+from conversation.server.listen import bind, run
 from conversation.server.options import ServerOptions
 from conversation.settings import Settings
 
@@ -31,9 +30,4 @@ def serve_replicas(
         name = f"conversation-{socket.gethostname()}-{listener.getsockname()[1]}"
         logger.info("Starting %d replicas on Ray Serve.", replicas)
         with deployed(name, settings, options, replicas, address) as handles:
-            server = Server(create_front(settings, options, handles))
-            logger.info("Listening on http://%s:%d", host, listener.getsockname()[1])
-            signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-            server.run([listener])
-    if server.service.load_error:
-        raise server.service.load_error
+            run(create_front(settings, options, handles), host, listener)
