@@ -1,8 +1,9 @@
 """Speculation by prompt lookup: guess that the text goes on as it did when its last tokens came before."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import cycle, islice
+
+import numpy as np
 
 MOST_ROWS = 16
 
@@ -17,19 +18,12 @@ _CATCH_UP_TOKENS = 32
 _WORTHWHILE = 1.05
 
 
-@dataclass(frozen=True)
 class StepCost:
-    """What a step costs by its rows, where a step of one row costs 1."""
+    """What a step costs by its rows, on straight lines between the `known` ones. One row costs 1."""
 
-    several_rows: float  # for having more than one
-    cheap_rows: int
-    cheap_row: float  # for each row up to `cheap_rows`
-    further_row: float
-    drafting: float = 0.0  # for having any draft
-
-    def of(self, rows: int) -> float:
-        cheap, further = min(rows, self.cheap_rows) - 1, max(rows - self.cheap_rows, 0)
-        return 1 + self.several_rows * (rows > 1) + self.cheap_row * cheap + self.further_row * further
+    def __init__(self, known: dict[int, float], drafting: float = 0.0) -> None:
+        self.by_rows = np.interp(range(MOST_ROWS + 1), [1, *known], [1, *known.values()]).tolist()
+        self.drafting = drafting  # for having any draft at all
 
 
 class Drafter:
@@ -95,7 +89,7 @@ def choose_drafts(drafters: list[tuple[Drafter, int]], cost: StepCost) -> list[t
     """For each decoding sequence and the most it may draft, the draft that makes the step fastest."""
     rows = len(drafters)
     expected = float(rows)
-    speed = _WORTHWHILE * expected / cost.of(rows)
+    speed = _WORTHWHILE * expected / cost.by_rows[rows]
     drafts = []
     for drafter, most in drafters:
         guessed: list[int] = []
@@ -103,7 +97,7 @@ def choose_drafts(drafters: list[tuple[Drafter, int]], cost: StepCost) -> list[t
         for token, chance in islice(drafter.guesses(), max(min(most, MOST_ROWS - rows), 0)):
             guessed.append(token)
             gain += chance
-            if (faster := (expected + gain) / (cost.of(rows + len(guessed)) + cost.drafting)) > speed:
+            if (faster := (expected + gain) / (cost.by_rows[rows + len(guessed)] + cost.drafting)) > speed:
                 speed, best, best_gain = faster, len(guessed), gain
         rows, expected = rows + best, expected + best_gain
         drafts.append(tuple(guessed[:best]))

@@ -14,9 +14,9 @@ from conversation.model.interface import FusedModel
 from conversation.types import EngineInfo
 
 # On a GPU, a second row changes the kernels, and a draft keeps the host from working ahead.
-_GPU_COST = StepCost(several_rows=0.2, cheap_rows=16, cheap_row=0.01, further_row=0.02, drafting=0.15)
-_CPU_INT8_COST = StepCost(several_rows=0.0, cheap_rows=3, cheap_row=0.1, further_row=0.17)
-_CPU_FP32_COST = StepCost(several_rows=0.5, cheap_rows=3, cheap_row=0.2, further_row=0.15)
+_GPU_COST = StepCost({2: 1.2, 16: 1.35}, drafting=0.15)
+_CPU_INT8_COST = StepCost({2: 1.1, 4: 1.35, 5: 1.8, 8: 2.5, 16: 4.8})  # the kernels take four rows at a time
+_CPU_FP32_COST = StepCost({2: 2.0, 3: 2.6, 16: 3.2})
 
 
 class FusedEngine(ThreadedEngine):

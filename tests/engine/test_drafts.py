@@ -3,7 +3,7 @@ from itertools import islice
 
 from conversation.engine.drafts import MOST_ROWS, Drafter, StepCost, choose_drafts
 
-COST = StepCost(several_rows=0.0, cheap_rows=3, cheap_row=0.1, further_row=0.15)
+COST = StepCost({3: 1.2, 16: 3.2})
 TEXT = list(range(50_000, 60_000, 50))  # past the surrogates' code points
 
 
@@ -17,7 +17,7 @@ def speed(prompt, reply):
     drafter, whole = Drafter(tokens), [*prompt, *reply]
     while len(tokens) < len(whole):
         (draft,) = choose_drafts([(drafter, len(whole) - len(tokens) - 1)], COST)
-        cost += COST.of(1 + len(draft))
+        cost += COST.by_rows[1 + len(draft)]
         tokens.append(whole[len(tokens)])
         for guess in draft:
             if guess != tokens[-1]:
@@ -57,6 +57,6 @@ def test_it_drafts_again_once_the_guesses_come_right():
 
 
 def test_drafts_keep_to_their_limits():
-    free = StepCost(0.0, 1, 0.0, 0.0)
+    free = StepCost({16: 1.0})
     drafts = choose_drafts([(Drafter(TEXT * 2), most) for most in (2, 0, 99, 99)], free)
     assert list(map(len, drafts)) == [2, 0, MOST_ROWS - 4 - 2, 0]

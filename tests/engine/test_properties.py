@@ -64,7 +64,7 @@ def storm(engine, cases, chance):
 )
 def test_batched_warm_and_drafted_replies_equal_plain_ones(start, kind, quantization, monkeypatch):
     for name in ("_CPU_FP32_COST", "_CPU_INT8_COST"):  # cheap rows make for many drafts
-        monkeypatch.setattr(f"conversation.engine.fused.{name}", StepCost(0.0, 16, 0.05, 0.05))
+        monkeypatch.setattr(f"conversation.engine.fused.{name}", StepCost({16: 1.75}))
     plain = start("fused", quantization=quantization, max_batch=1, prefix_cache=False, speculation=False)
     seen = Counter()
     for seed in SEEDS:
