@@ -57,6 +57,9 @@ class Session:
             except ConversationError as error:
                 complain(error)
                 failed = True
+            except KeyboardInterrupt:  # a second Ctrl-C, just after the one that stopped a reply
+                if not self._interactive:
+                    raise
         return self._interactive or not failed
 
     def _take(self, text: str) -> None:
@@ -94,13 +97,13 @@ class Session:
         finally:
             if pieces or result:
                 write("\n")
+        if pieces or result:
+            self._messages = [*messages, _now("assistant", "".join(pieces))]
         if result:
             report(result)
         else:
             remark("Stopped.")
-        if pieces or result:
-            self._messages = [*messages, _now("assistant", "".join(pieces))]
-            self._save()
+        self._save()
 
     def _label(self, speaker: str) -> None:
         if self._interactive:

@@ -1,6 +1,5 @@
 """Whatever a file holds, it gives an InputError, or a persona that works and survives an import."""
 
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
