@@ -3,7 +3,6 @@
 python -m conversation.bench.load --model HuggingFaceTB/SmolLM2-360M-Instruct
 """
 
-import gc
 import operator
 import statistics
 import time
@@ -18,13 +17,14 @@ from conversation.bench.loopback import serving
 from conversation.bench.traffic import Outcome, Shot, client_processes, fire, fire_all
 from conversation.server.app import create_app
 from conversation.server.options import ServerOptions
+from conversation.server.service import keep_responsive
 
 if TYPE_CHECKING:
     from conversation import EndpointHandler
 
 _LEAST_SHARE = 0.95
 _SLOWEST_HEALTH_SECONDS = 0.1
-_PROBE_SECONDS = 0.05
+_PROBE_SECONDS = 0.02
 _PLACES = ("a harbour", "a library", "a glacier", "a market", "a vineyard", "a station", "a desert", "a zoo")
 
 
@@ -119,7 +119,7 @@ def main(
 
     handler = EndpointHandler(model=model, speculation=False)
     chat = handler._chat  # one engine for both, so that only the server differs
-    gc.freeze()  # as the server does when it loads a model itself
+    keep_responsive()  # as the server does when it loads a model itself
     print(f"{model}, {chat.info.engine} {chat.info.quantization} on {chat.info.device}")
     with serving(create_app(chat.settings, ServerOptions(), chat)) as url, client_processes(2) as clients:
         list(clients.map(fire, [url] * 2, [Shot("/", each) for each in _payloads(2, tokens)]))

@@ -13,7 +13,7 @@ from conversation import __version__
 from conversation.protocols.call import Failure
 from conversation.server import page, routes
 from conversation.server.metrics import Metrics
-from conversation.server.middleware import Answerer, KeyCheck, Recorder
+from conversation.server.middleware import Answerer, KeyCheck, Recorder, Turnstile
 from conversation.server.options import ServerOptions
 from conversation.server.service import Service
 from conversation.settings import Settings
@@ -48,6 +48,7 @@ def create_app(settings: Settings, options: ServerOptions, chat: "Chat | None" =
     app.include_router(page.router)
     # The last one added is the outermost. CORS is outside the key, since a preflight carries none.
     app.add_middleware(Answerer)
+    app.add_middleware(Turnstile)
     if settings.api_key:
         app.add_middleware(KeyCheck, key=settings.api_key.get_secret_value())
         _document_the_key(app)

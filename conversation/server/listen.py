@@ -26,6 +26,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             root_path=self.service.options.root_path,
+            loop="asyncio",  # uvloop accepts one connection a turn, which leaves /health behind a crowd
             ws="none",
             log_config=None,
             log_level="warning",

@@ -1,5 +1,6 @@
-"""What every request passes through: its record, the API key, and the answer to a failure."""
+"""What every request passes through: its record, its turn, the API key, and the answer to a failure."""
 
+import asyncio
 import base64
 import hashlib
 import hmac
@@ -54,6 +55,19 @@ class Recorder:
         if path.startswith(("/ui/", "/docs/", "/v1/models/")):
             return "/v1/models" if path.startswith("/v1") else f"/{path.split('/')[1]}"
         return path if path in self._error_forms else OTHER_ROUTE
+
+
+class Turnstile:
+    """Lets in one request for each turn of the event loop, so that /health never waits behind a crowd."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app, self._turn = app, asyncio.Lock()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and scope["visit"].route != "/health":
+            async with self._turn:
+                await asyncio.sleep(0)
+        await self._app(scope, receive, send)
 
 
 class Answerer:

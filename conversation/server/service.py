@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
@@ -19,6 +20,12 @@ logger = logging.getLogger("conversation.server")
 
 # Enough that one huge history holds up no one, and few enough to leave the cores to the engine.
 _PROMPT_THREADS = 4
+
+
+def keep_responsive() -> None:
+    """Tunes the interpreter for serving, once the model is loaded."""
+    gc.freeze()  # a full collection would walk all of torch's objects, and stall every request meanwhile
+    sys.setswitchinterval(0.0005)  # or a prompt's thread makes the loop and the engine wait 5 ms at a time
 
 
 class Service:
@@ -45,7 +52,7 @@ class Service:
         except Exception as error:
             self.load_error = error
             return
-        gc.freeze()  # a full collection would walk all of torch's objects, and stall every request meanwhile
+        keep_responsive()
         self.chat, info = chat, chat.info
         logger.info("Ready: %s, %s %s on %s.", chat.model_name, info.engine, info.quantization, info.device)
 

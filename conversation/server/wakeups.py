@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 # A beat costs a write for each stream, so it slows as streams are added.
-_SECONDS_A_STREAM, _SLOWEST_BEAT_SECONDS = 0.05, 0.125
+_SECONDS_A_STREAM, _SLOWEST_BEAT_SECONDS = 0.075, 0.15
 
 
 class Wakeups:
