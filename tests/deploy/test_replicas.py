@@ -2,6 +2,7 @@ import ipaddress
 import json
 import random
 import re
+import socket
 import time
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
@@ -9,14 +10,16 @@ from urllib.request import Request, urlopen
 import psutil
 import pytest
 
-from conversation import Client, InputError
+from conversation import Client, ConversationError, InputError
 from tests.support.checkpoints import scripted_model
 
 pytest.importorskip("ray.serve")
 
 from conversation.bench.replicas import follow_up_hits, requests_around_a_kill, served
+from conversation.server.options import ServerOptions
 from conversation.server.replicas.affinity import Affinity, marks_of
-from conversation.server.replicas.cluster import share_of
+from conversation.server.replicas.cluster import deployed, share_of
+from conversation.settings import Settings
 
 IDLE = {0: 0, 1: 0, 2: 0}
 
@@ -76,6 +79,15 @@ def test_each_replica_gets_a_share_that_can_be_scheduled():
     assert share_of([{"CPU": 8}, {"CPU": 8, "GPU": 2}], 2) == (0, 1)
     with pytest.raises(InputError, match="lower `--replicas`"):
         share_of([{"CPU": 8, "GPU": 1}], 2)
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1:{}", "127.0.0.1", "ray://127.0.0.1:{}"])
+def test_an_address_with_no_cluster_is_refused(address):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        joining = deployed("bot", Settings(), ServerOptions(), 1, address.format(closed.getsockname()[1]))
+        with pytest.raises(ConversationError, match="--ray-address"), joining:
+            pass
 
 
 def steps_once_idle(url):

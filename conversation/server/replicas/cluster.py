@@ -1,6 +1,7 @@
 """Starts or joins Ray, and keeps the replicas on it."""
 
 import logging
+import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -72,8 +73,11 @@ def _join(address: str) -> None:
     if "://" in address:
         raise InputError("`--ray-address` takes `auto` or host:port: run this on a node of the cluster.")
     try:
+        if address != "auto":  # Ray would try a wrong address for many minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
         ray.init(address=address, logging_level=logging.WARNING)
-    except (OSError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError, OverflowError, RuntimeError) as error:
         raise ServiceError(
             f"Can't join a Ray cluster at {address} ({type(error).__name__}): check `--ray-address`."
         ) from None

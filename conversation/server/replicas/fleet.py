@@ -57,6 +57,7 @@ class Fleet(Collector):
         self._started = False  # all have been up together
 
     async def watch(self, member: Member) -> None:
+        told = None
         while True:
             report = await member.ask()
             member.mark(bool(report and report.ready))
@@ -64,6 +65,9 @@ class Fleet(Collector):
             self._started = self._started or all(each.up for each in self.members)
             if report and report.load_error and not self._started:
                 self._service.load_error = ModelError(report.load_error)  # this ends the server
+            elif report and report.load_error and report.load_error != told:
+                logger.error("Replica %d could not restart. %s", member.number, report.load_error)
+            told = report.load_error if report else None
             await asyncio.sleep(_POLL_SECONDS)
 
     def ready(self) -> list[Member]:

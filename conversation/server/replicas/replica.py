@@ -2,6 +2,8 @@
 
 import asyncio
 import ipaddress
+import math
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
@@ -15,6 +17,8 @@ from conversation.server.app import create_app
 from conversation.server.options import ServerOptions
 from conversation.server.visit import Visit
 from conversation.settings import Settings
+
+_RELOAD_SECONDS = 15  # after a failed load is reported. At the first start, the front has ended by then.
 
 
 @dataclass(frozen=True)
@@ -39,12 +43,13 @@ class Replica:
         threads = settings.threads or min(cpus, usable_cores())
         self._app = create_app(settings.model_copy(update={"threads": threads}), options)
         self._service = self._app.state.service
-        self._failure_told = False
+        self._give_up_at = math.inf
         self._service.start_loading()
 
     async def report(self) -> Report:
         error = self._service.load_error
-        self._failure_told = error is not None
+        if error:
+            self._give_up_at = min(self._give_up_at, time.monotonic() + _RELOAD_SECONDS)
         if error and not isinstance(error, ConversationError):
             error = f"A replica could not load the model ({type(error).__name__}: {error})."
         metrics = list(self._app.state.metrics.collect())
@@ -52,7 +57,7 @@ class Replica:
 
     async def check_health(self) -> None:
         """Serve replaces a replica whose check raises."""
-        if self._service.state == "stopped" or self._failure_told:
+        if self._service.state == "stopped" or time.monotonic() > self._give_up_at:
             raise EngineError("This replica has no running engine.")
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message] | Visit]:
