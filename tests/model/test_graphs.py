@@ -1,10 +1,13 @@
 import dataclasses
+from contextlib import closing
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+from conversation.engine.fused import FusedEngine
+from conversation.engine.interface import EngineOptions
 from conversation.kernels import reference
 from conversation.model import graphs
 from conversation.model.device import compute_dtype, pick_device
@@ -12,6 +15,7 @@ from conversation.model.graphs import GraphedModel
 from conversation.model.spec import ModelSpec
 from conversation.model.torch_model import TorchModel
 from conversation.model.weights import RandomWeights
+from tests.support import jobs
 from tests.support.batches import Conversations, allocate_spoiled, relative_error
 
 cuda = pytest.importorskip("conversation.kernels.cuda")
@@ -60,6 +64,18 @@ def test_a_batch_takes_the_smallest_layout_of_its_kind(counts, tokens, tile_toke
         model.forward(chats.feed(counts, np.cumsum(counts) - 1))
     step = run.call_args.args[1]
     assert (len(step.tokens), step.tile_tokens) == (tokens, tile_tokens)
+
+
+def test_the_engine_can_work_a_step_ahead_on_the_static_buffers():
+    def replies(wrap, overlap):
+        model = wrap(TorchModel(TINY, RandomWeights(TINY, CPU), CPU, torch.float32, reference))
+        with closing(FusedEngine(model, EngineOptions(max_batch=4), overlap=overlap)) as engine:
+            prompts = ([token % 30 for token in jobs.random_ids(7 * n, n)] for n in range(1, 7))
+            return [heard.ids for heard in jobs.run(engine, *(jobs.job(ids, len(ids)) for ids in prompts))]
+
+    padded = replies(GraphedModel, overlap=True)
+    assert list(map(len, padded)) == [7, 14, 21, 28, 35, 42]
+    assert padded == replies(lambda model: model, overlap=False)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the real graphs are tested below")

@@ -76,7 +76,8 @@ def measure_long_chat(session: Session) -> None:
 
 def measure_prompts(session: Session) -> None:
     session.announce("Building long prompts")
-    with closing(EndpointHandler(**session.defaults.model_dump() | {"allow_dry_run": True})) as handler:
+    settings = session.defaults.model_copy(update={"allow_dry_run": True})
+    with closing(EndpointHandler(**settings.model_dump())) as handler:
         seconds(handler, history(1_000))
         for _ in range(session.plan.repeats):
             session.report.add(PROMPT, 1000 * seconds(handler, history(10_000)))
