@@ -26,7 +26,7 @@ class Capacity:
 def plan_capacity(
     device: torch.device, token_bytes: int, context_length: int, vocab_size: int, options: EngineOptions
 ) -> Capacity:
-    free, token_bytes = free_memory(device), max(token_bytes, 1)
+    free = free_memory(device)
     if device.type == "cuda":
         most_rows = _GPU_BATCH
         sampler = (options.max_batch or most_rows) * vocab_size * _SAMPLER_BYTES_A_LOGIT

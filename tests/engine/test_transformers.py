@@ -3,6 +3,7 @@ import logging
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from conversation.engine.hf.load import load_model
@@ -32,6 +33,7 @@ def uncached_logprobs(model, prompt, ids):
         ("gpt_bigcode", {}, True),
         ("mistral", {"sliding_window": 8}, None),  # transformers 4 keeps every key, and 5 only the window
         ("gemma2", {}, False),
+        ("gemma2", {"sliding_window": 4096}, False),
         ("mamba", {}, False),
     ],
 )
@@ -60,6 +62,15 @@ def test_other_families_fall_back_to_8_bit_quietly_and_stay_close(load, tmp_path
     assert 0 < max(abs(close[token] - exact[token]) for token in exact) < 0.3
     assert f"its type, {family}, is not of the Llama family" in caplog.text
     assert "MatMul8bitLt" not in caplog.text + "".join(str(each.message) for each in recwarn)
+
+
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="it loads 8-bit files on a GPU only")
+def test_a_checkpoint_saved_in_8_bit_loads_as_it_is(start, tmp_path):
+    files = find_model(str(tiny_model(tmp_path / "float", "gpt_neox")))
+    load_model(files, quantize=True).save_pretrained(tmp_path / "int8")
+    saved = start("transformers", find_model(str(tmp_path / "int8")))
+    assert saved.info.quantization == "int8"
+    assert reply(saved, random_ids(20)) == reply(start("transformers", files, "int8"), random_ids(20))
 
 
 @pytest.mark.hub

@@ -37,7 +37,7 @@ class TransformersEngine(ThreadedEngine):
             device=model.device.type,
             context_length=context_length,
             vocab_size=model.vocab_size,
-            max_batch=options.max_batch or min(capacity.max_batch, 64),
+            max_batch=capacity.max_batch,
             weight_bytes=sum(parameter.nbytes for parameter in loaded.parameters()),
             warnings=tuple(_warnings(loaded, model, unmet)),
         )

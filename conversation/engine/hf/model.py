@@ -37,9 +37,9 @@ class CausalModel:
         self.keeps_cache = self._example is not None
         self.can_cut = caches.holds(layers, _PROBE_ROWS, _PROBE_TOKENS) and not self._rescales_at
         self.can_pad = self._takes_padding()
-        self.token_bytes = (
-            caches.size_in_bytes(layers) // (_PROBE_ROWS * _PROBE_TOKENS) if self.can_cut else 0
-        )
+        self.token_bytes = self._most_token_bytes()
+        if self.can_cut:
+            self.token_bytes = caches.size_in_bytes(layers) // (_PROBE_ROWS * _PROBE_TOKENS)
 
     def forward(self, rows: list[list[int]], cache: Any, cached: int, longest: int = 0) -> tuple[Tensor, Any]:
         """The fp32 logits after each row, and the cache that holds the rows.
@@ -69,6 +69,11 @@ class CausalModel:
 
     def cache_of(self, layers: Layers) -> Any:
         return caches.cache_like(self._example, layers)
+
+    def _most_token_bytes(self) -> int:
+        """For a cache that we can't measure: as if every layer kept full-width keys and values."""
+        layers, width = (getattr(self._config, key, 1) for key in ("num_hidden_layers", "hidden_size"))
+        return 2 * layers * width * self._model.dtype.itemsize
 
     def _takes_padding(self) -> bool:
         """Padding needs positions to be told, and would leak into a recurrent state."""

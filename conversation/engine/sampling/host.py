@@ -108,9 +108,9 @@ def _nearest(distances: Floats, weights: Floats, mass: float) -> NDArray[np.bool
         middle = (low + high) / 2
         near = distances <= middle
         if (weight := float((weights * near).sum())) >= mass and weight:
-            high, below_high = middle, np.count_nonzero(near)
+            high, below_high = middle, int(np.count_nonzero(near))
         else:
-            low, below_low, weight_below = middle, np.count_nonzero(near), weight
+            low, below_low, weight_below = middle, int(np.count_nonzero(near)), weight
     band = np.flatnonzero((distances > low) & (distances <= high))
     band = band[distances[band].argsort()]
     last, _ = _reach(weights[band], mass - weight_below)
