@@ -6,6 +6,8 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from conversation.care.passages import passages
+
 # Accents, Arabic vowel marks, apostrophes and invisible characters: people type them or don't.
 _OPTIONAL = re.compile("[\u0300-\u036f\u064b-\u0655'`\u2018\u2019\u02bc\u00ad\u200b-\u200d\u2060\ufeff]")
 _DENIAL = re.compile(
@@ -14,6 +16,9 @@ _DENIAL = re.compile(
 # A search holds the interpreter, so a huge text is read in blocks that let other threads run in between.
 _BLOCK = 50_000
 _OVERLAP = 200
+# This much is read at each end of a text. From between, only the most telling passages are.
+_END = 100_000
+_MIDDLE_PASSAGES = 500
 
 
 class Patterns:
@@ -38,18 +43,21 @@ class Patterns:
         return self.states_risk(text) or any(_asserted(self._keywords, block) for block in _blocks(text))
 
 
-def fold(text: str) -> str:
+def _fold(text: str) -> str:
     """Text in the form that the patterns are written for."""
     bare = _OPTIONAL.sub("", unicodedata.normalize("NFKD", text)).lower()
     return " ".join(unicodedata.normalize("NFC", bare).split())
 
 
 def _any_of(patterns: Iterable[str], prefix: str = "") -> re.Pattern[str]:
-    return re.compile(f"{prefix}(?:{fold('|'.join(patterns))})")
+    return re.compile(f"{prefix}(?:{_fold('|'.join(patterns))})")
 
 
 def _blocks(text: str) -> Iterator[str]:
-    return (fold(text[start : start + _BLOCK + _OVERLAP]) for start in range(0, len(text), _BLOCK))
+    if len(text) > 2 * _END:
+        middle = text[_END - _OVERLAP : _OVERLAP - _END]
+        text = "\n".join([text[:_END], *passages(middle, _MIDDLE_PASSAGES), text[-_END:]])
+    return (_fold(text[start : start + _BLOCK + _OVERLAP]) for start in range(0, len(text), _BLOCK))
 
 
 def _asserted(pattern: re.Pattern[str], block: str) -> bool:

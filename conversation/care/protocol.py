@@ -29,9 +29,9 @@ class Care:
     def assess(self, messages: Sequence[Message]) -> CareVerdict:
         turns = user_turns(messages)
         notice = FIRST_NOTICE if len(turns) <= 1 else REMINDER_NOTICE if reminder_is_due(messages) else None
-        warnings = self._referrals.warnings + self._detector.warnings
         texts = ["\n".join(message.content for message in turn) for turn in turns[-RECENT_TURNS:]]
-        risks = [self._detector.at_risk(text) for text in texts]
+        risks, warnings = self._detector.judge(texts)
+        warnings += self._referrals.warnings
         if not any(risks):
             return CareVerdict(notice=notice, warnings=warnings)
         replies = [message.content for message in messages if message.role == "assistant"][-RECENT_TURNS:]

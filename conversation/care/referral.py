@@ -37,7 +37,7 @@ LINES = {
     "SG": ("Singapore", "call Samaritans of Singapore on 1767", "995"),
     "TW": ("Taiwan", "call the support line 1925", "119"),
     "US": ("United States", "call or text 988, the Suicide & Crisis Lifeline", "911"),
-    "ZA": ("South Africa", "call SADAG on 0800 567 567", "112"),
+    "ZA": ("South Africa", "call SADAG on 0800 567 567", "10177, or 112 from a mobile"),
 }
 _CODES_BY_NAME = {country.lower(): code for code, (country, _, _) in LINES.items()} | {
     "uk": "GB",
