@@ -4,7 +4,6 @@ import tomllib
 
 import pytest
 import torch
-import transformers
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 
@@ -142,12 +141,6 @@ def shard(folder):
 @pytest.mark.parametrize(("family", "sharded"), [("llama", False), ("qwen2", True)])
 @pytest.mark.parametrize("engine", ["fused", "transformers"])
 def test_weights_saved_in_8_bit_answer_as_those_rounded_at_start(tmp_path, family, sharded, engine):
-    if (
-        engine == "transformers"
-        and transformers.__version__.startswith("4.")
-        and not torch.cuda.is_available()
-    ):
-        pytest.skip("transformers 4 reads an 8-bit checkpoint only on a GPU")
     source = tiny_model(tmp_path / "source", family)
     if sharded:
         shard(source)

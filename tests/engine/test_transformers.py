@@ -3,8 +3,8 @@ import logging
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
+from transformers import BitsAndBytesConfig
 
 from conversation.engine.hf.load import load_model
 from conversation.errors import ModelError
@@ -64,10 +64,12 @@ def test_other_families_fall_back_to_8_bit_quietly_and_stay_close(load, tmp_path
     assert "MatMul8bitLt" not in caplog.text + "".join(str(each.message) for each in recwarn)
 
 
-@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="it loads 8-bit files on a GPU only")
-def test_a_checkpoint_saved_in_8_bit_loads_as_it_is(start, tmp_path):
-    files = find_model(str(tiny_model(tmp_path / "float", "gpt_neox")))
-    load_model(files, quantize=True).save_pretrained(tmp_path / "int8")
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+def test_a_checkpoint_saved_in_8_bit_gives_the_same_reply(start, tmp_path, family):
+    files = find_model(str(tiny_model(tmp_path / "float", family)))
+    model = load_model(files, quantize=True)
+    model.config.quantization_config = BitsAndBytesConfig(load_in_8bit=True)
+    model.save_pretrained(tmp_path / "int8")
     saved = start("transformers", find_model(str(tmp_path / "int8")))
     assert saved.info.quantization == "int8"
     assert reply(saved, random_ids(20)) == reply(start("transformers", files, "int8"), random_ids(20))

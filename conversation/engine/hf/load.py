@@ -5,12 +5,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers.modeling_utils import load_state_dict
 from transformers.pytorch_utils import Conv1D
 
 from conversation.engine.faults import is_out_of_memory
@@ -27,15 +29,18 @@ _CPU = torch.device("cpu")
 def load_model(files: ModelFiles, quantize: bool) -> Any:
     device = pick_device()
     dtype = compute_dtype(device)
-    saved_quantized = bool(getattr(files.config, "quantization_config", None))
+    saved = getattr(files.config, "quantization_config", None) or {}
+    by_hand = _VERSION_4 and device.type == "cpu"  # where it refuses to load in 8-bit
     with _loading(files.name):
         outline = _outline(files)
-        spills = _check_fit(files.name, outline, device, dtype, quantize or saved_quantized)
-        files.fetch_weights()
+        spills = _check_fit(files.name, outline, device, dtype, quantize or bool(saved))
+        paths = files.fetch_weights()
         _silence_cast_notice()
-        if not quantize or saved_quantized:
+        if by_hand and saved.get("load_in_8bit"):
+            return _swap_in_int8(_widened(files, outline, paths))
+        if not quantize or saved:
             return _from_pretrained(files, device, dtype)
-        if _VERSION_4 and device.type == "cpu":  # where it refuses to load in 8-bit
+        if by_hand:
             return _swap_in_int8(_from_pretrained(files, device, "auto")).float()
         int8 = BitsAndBytesConfig(
             load_in_8bit=True,
@@ -82,8 +87,27 @@ def _from_pretrained(files: ModelFiles, device: torch.device, dtype: torch.dtype
         **{"torch_dtype" if _VERSION_4 else "dtype": dtype},
         **more,
     )
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
-        raise ModelError(f"The model {files.name} lacks the weight {missing[0]}: download it again.")
+    return _complete(files.name, model, report)
+
+
+def _widened(files: ModelFiles, outline: Any, paths: list[Path]) -> Any:
+    """A checkpoint in 8-bit as a model in fp32, which quantises back to the same integers."""
+    tensors = {name: tensor for path in paths for name, tensor in load_state_dict(str(path)).items()}
+    for name in [key.removesuffix(".SCB") for key in tensors if key.endswith(".SCB")]:
+        weight = tensors[f"{name}.weight"] * (tensors.pop(f"{name}.SCB") / 127)[:, None]
+        tensors[f"{name}.weight"] = weight.T if isinstance(outline.get_submodule(name), Conv1D) else weight
+        tensors.pop(f"{name}.weight_format", None)
+    config = deepcopy(files.config)
+    del config.quantization_config
+    model, report = type(outline).from_pretrained(
+        None, config=config, state_dict=tensors, torch_dtype=torch.float32, output_loading_info=True
+    )
+    return _complete(files.name, model, report)
+
+
+def _complete(name: str, model: Any, report: dict[str, Any]) -> Any:
+    if missing := sorted(report["missing_keys"]):  # transformers has filled them with noise
+        raise ModelError(f"The model {name} lacks the weight {missing[0]}: download it again.")
     return model.eval()
 
 
