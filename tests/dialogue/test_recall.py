@@ -66,7 +66,7 @@ def test_asking_back_makes_even_small_talk_count(run):
 
 def test_an_answer_comes_back_with_the_question_that_drew_it_out(run):
     placed = {21: "Which instrument do you play?", 22: "The cello, since school."}
-    assert run(chat("Which instrument is my own?", placed), recall_tokens=100).recalled == (21, 22)
+    assert run(chat("Which instrument is my own?", placed), recall_tokens=105).recalled == (21, 22)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_the_speaker_who_is_asked_about_comes_first(run, question, turn):
         question, {0: "Red, blue, kayak.", 20: "A red kayak.", 61: "A blue kayak."}, ["OK.", "Yes, Robin."]
     )
     messages[0]["content"] = "Red, blue."
-    assert run(messages, recall_tokens=55).recalled == (turn,)
+    assert run(messages, recall_tokens=58).recalled == (turn,)
 
 
 def test_a_name_that_is_talked_about_is_searched_for(run):

@@ -10,8 +10,9 @@ from conversation.types import Message, Role
 
 _HEADING = "[Earlier in this chat]"
 _ENDING = "[Now]"
-_LABELS: dict[Role, str] = {"user": "User", "assistant": "You", "system": "Note"}
-_TYPED_LABEL = label_pattern([*_LABELS.values(), "Assistant"])
+# A model may copy these into its reply, so they are the labels that a reply is cut at.
+_LABELS: dict[Role, str] = {"user": "User", "assistant": "Assistant", "system": "Note"}
+_TYPED_LABEL = label_pattern(_LABELS.values())
 _JOIN_TOKENS = 2  # between these turns and what follows them
 _MOST_MISFITS = 32
 
