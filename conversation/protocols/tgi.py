@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from conversation import __version__
 from conversation.errors import InputError
 from conversation.protocols import endpoint
 from conversation.protocols.call import Call, Failure, Unsupported, finite_logprob, refuse
@@ -143,7 +142,7 @@ def parse_tokenize(payload: Any, chat: "Chat") -> Call:
     )
 
 
-def info(chat: "Chat", capacity: int) -> dict[str, Any]:
+def info(chat: "Chat", capacity: int, version: str) -> dict[str, Any]:
     engine = chat.info
     return {
         "model_id": chat.model_name,
@@ -159,7 +158,7 @@ def info(chat: "Chat", capacity: int) -> dict[str, Any]:
         "max_input_tokens": chat.context_length - 1,
         "max_total_tokens": chat.context_length,
         "router": "conversation",
-        "version": __version__,
+        "version": version,
         "engine": engine.engine,
         "quantization": engine.quantization,
         "dtype": engine.dtype,

@@ -97,7 +97,7 @@ async def tokenize() -> Response:
 @router.get("/info", tags=["TGI"])
 async def info(request: Request) -> Response:
     service = _service(request)
-    return json_response(tgi.info(service.ready(), service.capacity))
+    return json_response(tgi.info(service.ready(), service.capacity, request.app.version))
 
 
 @router.post("/chat/completions", tags=["Small servers"], openapi_extra=schemas.CHAT)

@@ -132,11 +132,12 @@ def test_the_persona_and_the_settings_reach_the_model(visit, server):
 
 def test_text_is_never_html_and_fits_a_dark_phone(visit, tmp_path):
     phone = {"viewport": {"width": 320, "height": 600}, "is_mobile": True, "has_touch": True}
-    with live_server(scripted_model(tmp_path, [HTML, "x" * 200])) as server:
+    with live_server(scripted_model(tmp_path, [f"**{HTML}** ", "x" * 200])) as server:
         page = visit(server, color_scheme="dark", **phone)
         page.get_by_label("Message", exact=True).fill(HTML)
         page.get_by_role("button", name="Send").tap()
-        expect(page.locator(".text")).to_have_text([HTML, HTML + "x" * 200])
+        expect(page.locator(".text")).to_have_text([HTML, f"{HTML} " + "x" * 200])
+    expect(page.locator("#log strong")).to_have_text([HTML])
     expect(page.locator("#log img, #log b")).to_have_count(0)
     assert page.evaluate("[document.documentElement.scrollWidth, scroller.scrollWidth]") == [320, 320]
     expect(page.locator("body")).to_have_css("background-color", "rgb(20, 24, 23)")

@@ -1,5 +1,6 @@
 """Full queues, clients that leave or stall, and engines that fail."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -62,15 +63,17 @@ def test_a_client_that_leaves_while_its_prompt_is_built_costs_no_more(one_at_a_t
     server, start = one_at_a_time, one_at_a_time.chat.start
 
     def start_once_left(requests):
-        connection.close()
+        building.set()
         wait_until(lambda: server.metric("admitted") == 0)
         return start(requests)
 
+    building = threading.Event()
     server.jobs.clear()
     monkeypatch.setattr(server.chat, "start", start_once_left)
     before = server.metric("cancelled_total")
     with server.held():
-        connection = server.raw_post(CHAT, LONG)
+        with server.raw_post(CHAT, LONG):
+            assert building.wait(30)
         wait_until(lambda: server.metric("cancelled_total") == before + 1)
     settle(server)
     assert server.jobs[0].listener.tokens <= 2

@@ -1,9 +1,16 @@
 // Draws messages. Text only ever goes in as text nodes, never as HTML.
 
+const BOLD = /(?<!\w)\*\*([^*\s][^*\n]*)\*\*(?!\w)/;
+
 function element(tag, className, ...children) {
   const node = Object.assign(document.createElement(tag), { className, dir: "auto" });
   node.append(...children);
   return node;
+}
+
+/** Models mark their headings with two stars. */
+function withBold(text) {
+  return text.split(BOLD).map((part, index) => (index % 2 ? element("strong", "", part) : part));
 }
 
 function count(number, noun) {
@@ -44,7 +51,7 @@ export function drawMessage(message, chat = []) {
     care.notice && element("p", "notice", care.notice),
     element("span", "unseen", message.role === "user" ? "You:" : "AI:"),
     reasoning && folded("Reasoning", [reasoning]),
-    element("div", "text", message.content),
+    element("div", "text", ...(message.role === "user" ? [message.content] : withBold(message.content))),
     element("p", "facts", facts(message).join(" · ")),
     recalled.length && folded(`${count(recalled.length, "earlier turn")} recalled`, recalled),
     ...warnings.filter((each) => !before.includes(each)).map((warning) => element("p", "warning", warning)),
