@@ -62,7 +62,7 @@ def served(replicas: int, *flags: str, log: Any = subprocess.DEVNULL) -> Iterato
     with bind("127.0.0.1", 0) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "conversation", "serve", "--host", "127.0.0.1", "--port", str(port)]
-    with psutil.Popen([*command, "--replicas", str(replicas), *flags], stderr=log) as process:
+    with psutil.Popen([*command, "--replicas", str(replicas), *flags], stdout=log, stderr=log) as process:
         try:
             server = Served(f"http://127.0.0.1:{port}", process)
             server.wait_for(replicas)
