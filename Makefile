@@ -20,10 +20,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The handler's tests again, on the package versions of the Inference Endpoints image.
+# The handler's and deploy's tests again, on the package versions of the Inference Endpoints image.
 test-endpoints: .venv-endpoints/.image
 	$(OLD_BIN)/pytest tests/handler tests/dialogue tests/engine/test_transformers.py \
-		tests/model/test_loading.py tests/model/test_torch_model.py $(ARGS)
+		tests/model/test_loading.py tests/model/test_torch_model.py tests/deploy/test_deploy.py $(ARGS)
 
 .venv/.base: pyproject.toml requirements.txt requirements-cli.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: name it with PYTHON=.")'
@@ -36,11 +36,11 @@ test-endpoints: .venv-endpoints/.image
 	touch $@
 
 # requirements.txt goes on top, as on the platform, and may add packages but change none.
-.venv-endpoints/.image: requirements.txt
+.venv-endpoints/.image: requirements.txt requirements-cli.txt
 	$(PYTHON) -m venv --clear .venv-endpoints
 	$(OLD_BIN)/pip install $(TORCH) transformers==4.51.3 huggingface_hub==0.30.2 accelerate==1.6.0 pytest hypothesis
 	$(OLD_BIN)/pip freeze > $@.before
-	$(OLD_BIN)/pip install --requirement requirements.txt
+	$(OLD_BIN)/pip install --requirement requirements.txt --requirement requirements-cli.txt
 	$(OLD_BIN)/pip freeze > $@.after
 	! grep --invert-match --line-regexp --fixed-strings --file $@.after $@.before
 	touch $@
