@@ -23,8 +23,15 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# A string that never ends matches too, so that no search starts again inside it.
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_TOML_PROSE = re.compile(
+    r'"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]++|\\.)*+"?|#[^\n]*+|'
+    r"'''(?:[^']++|'(?!''))*+'{0,5}|'[^'\n]*+'?",
+    re.DOTALL,
+)
 # tomllib's time grows with the square of a dotted key's length.
-_LONG_DOTTED_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
+_LONG_DOTTED_KEY = re.compile(r"(?:\.[ \t]*+[\w-]++[ \t]*+){4}")
 _PLACE = re.compile(r"line (\d+), column (\d+)")
 # What pasting and other languages leave behind, by the character at which a parser stops.
 _STRAY = (
@@ -94,8 +101,20 @@ def _encoding(data: bytes) -> str:
     return "utf-8"
 
 
+def json_has_over(values: int, text: str) -> bool:
+    """Whether it holds about that many values or more, which is much cheaper to count than to parse."""
+    outline = _JSON_STRING.sub("", text, count=2 * values)
+    return sum(map(outline.count, ",[{")) > 2 * values or outline.count(",") > values
+
+
+def toml_has_over(values: int, text: str) -> bool:
+    """Likewise. A bracket opens a list or a table, and so does a dot in a key."""
+    count = _TOML_PROSE.sub("", text).replace("[[", "[").count
+    return max(count(","), count("=")) + count("[") + count(".") > values
+
+
 def parse_toml(text: str, label: str) -> dict[str, Any]:
-    if _LONG_DOTTED_KEY.search(text):
+    if _LONG_DOTTED_KEY.search(_TOML_PROSE.sub("s", text)):
         raise InputError(f"{label} is nested too deeply.")
     try:
         return tomllib.loads(text)

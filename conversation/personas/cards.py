@@ -6,8 +6,8 @@ from typing import Any
 
 from conversation.errors import InputError
 from conversation.personas.card_schema import Card
-from conversation.personas.checks import as_name, check_size, validated
-from conversation.personas.lorebooks import lore_fields
+from conversation.personas.checks import as_name, check_size, most_values, too_much_text, validated
+from conversation.personas.lorebooks import VALUES_AN_ENTRY, lore_fields
 from conversation.personas.macros import Macros, with_braces
 from conversation.settings import Limits
 from conversation.textfiles import plain_key
@@ -40,6 +40,8 @@ def card_fields(value: Mapping[str, Any], label: str, limits: Limits) -> dict[st
     card = validated(Card, dict(data), label)
     if not any((card.name, card.description, card.personality, card.scenario, card.system_prompt)):
         raise InputError(f"The card in {label} is empty: give it a `name` and a `description`.")
+    if len(card.character_book.entries) * VALUES_AN_ENTRY > most_values(limits):
+        raise too_much_text(label, limits)
     lore, unused_lore = lore_fields(card.character_book)
     fields = {
         "name": card.name.strip(),

@@ -43,9 +43,12 @@ def build_persona(fields: Mapping[str, Any], label: str, limits: Limits, toml: s
     return persona.model_copy(update={"ignored": tuple(dict.fromkeys([*persona.ignored, *unusable]))})
 
 
+def most_values(limits: Limits) -> int:
+    return max(limits.max_persona_text_bytes // _BYTES_A_VALUE, 1000)
+
+
 def check_size(fields: Any, label: str, limits: Limits) -> None:
-    most = limits.max_persona_text_bytes
-    text_left, values_left = most, max(most // _BYTES_A_VALUE, 1000)
+    text_left, values_left = limits.max_persona_text_bytes, most_values(limits)
     level = [fields]
     for _ in range(limits.max_json_depth + 1):
         below: list[Any] = []

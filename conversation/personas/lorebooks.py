@@ -8,6 +8,8 @@ from conversation.personas.checks import as_name
 from conversation.personas.macros import with_braces
 from conversation.personas.patterns import is_pattern
 
+VALUES_AN_ENTRY = 10  # the least that one becomes: its table and nine fields
+
 _DECORATOR = re.compile(r"[ \t]*@@(@?)([A-Za-z_]\w*)(.*)")
 _COUNTS = {
     "activate_only_after": "after_replies",

@@ -39,7 +39,9 @@ class Table(BaseModel):
         plain = {plain_key(str(key)): value for key, value in given.items()}
         if len(plain) < len(given):
             raise ValueError("it has a key twice, in two spellings")
-        return {key: value for key, value in plain.items() if value is not None}
+        pairs = [(key, value) for key, value in plain.items() if value is not None]
+        # One key more than there are fields is sure to be refused, and each further error costs time.
+        return dict(pairs[: len(cls.model_fields) + 1] if cls.model_config["extra"] == "forbid" else pairs)
 
 
 class Turn(Table):

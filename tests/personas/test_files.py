@@ -128,3 +128,37 @@ def test_written_toml_reads_back_the_same(name):
     persona = read(SAMPLES[name], name)
     assert to_toml(persona).startswith("format = 1\n")
     assert read(to_toml(persona), "b.toml") == persona
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        ("stop = [" + "1," * 70_000, "a.toml"),
+        ("a = 1\n" * 70_000, "a.toml"),
+        ("[[a]]\n" * 70_000, "a.toml"),
+        ("a.a.a.a = 1\n" * 20_000, "a.toml"),
+        ('{"a": 1, ' * 70_000, "a.json"),
+    ],
+    ids=["items", "keys", "tables", "dotted keys", "json"],
+)
+def test_too_many_values_are_refused_unparsed(content, name):
+    """None of these parses, so a limit error shows that nothing tried to."""
+    with pytest.raises(LimitError, match="max_persona_text_bytes"):
+        read(content, name)
+
+
+@pytest.mark.parametrize(
+    ("form", "name"),
+    [
+        *((f"instructions = {quote}%s{quote}", "a.toml") for quote in ('"', "'", '"""', "'''")),
+        ('{"instructions": "%s"}', "a.json"),
+    ],
+)
+def test_punctuation_in_text_is_no_value(form, name):
+    text = "a.b.c.d.e.f" + ",[=" * 70_000
+    assert read(form % text, name).instructions == text
+
+
+def test_an_unknown_key_is_named_however_many_follow():
+    with pytest.raises(InputError, match=r"no field `k0` \(in a.toml, line 1\)"):
+        read("".join(f"k{number} = 1\n" for number in range(99)) + 'instructions = "x"', "a.toml")
