@@ -133,3 +133,19 @@ def test_a_day_that_cannot_be_is_no_error(run, day):
 def test_facts_and_the_users_name_are_always_there(run):
     prompt = run(chat("Hi", {}), facts=["Has a dog.", "Works nights."], user_name="Robin").prompt
     assert "name is Robin.\nFacts about the user:\n- Has a dog.\n- Works nights.<|im_end|>" in prompt
+
+
+def test_a_remark_brings_back_only_its_closest_matches_and_a_question_their_neighbours_too(run):
+    placed = {20: "I took up yoga."}
+    assert run(chat("Yoga hurts my knee.", placed)).recalled == (20,)
+    for question in ("Is yoga safe?", "how often is my yoga", "Tell me about my yoga."):
+        assert {19, 20, 21} <= set(run(chat(question, placed)).recalled)
+
+
+def test_a_question_about_the_user_counts_though_its_words_are_small_talk(run):
+    assert 20 in run(chat("What do I love?", {20: "I love sailing."})).recalled
+
+
+def test_the_heading_gives_way_to_the_best_turn(run):
+    reply = run(chat("Where is Ana?", {20: "Ana lives in Lisbon now."}), recall_tokens=50)
+    assert "[Earlier]\nUser: Ana lives in Lisbon now.\n[Now]" in reply.prompt

@@ -9,6 +9,7 @@ from conversation.dialogue.text import label_pattern
 from conversation.types import Message, Role
 
 _HEADING = "[Earlier in this chat]"
+_SHORT_HEADING = "[Earlier]"  # for when the best turn has room only beside this
 _ENDING = "[Now]"
 # A model may copy these into its reply, so they are the labels that a reply is cut at.
 _LABELS: dict[Role, str] = {"user": "User", "assistant": "Assistant", "system": "Note"}
@@ -26,25 +27,32 @@ class Recall:
         self, history: Sequence[Message], cut: int, newest: Message, room: int
     ) -> tuple[tuple[int, ...], str]:
         """Which turns before `cut` come back, and their text, safe and within `room` tokens."""
-        count = self._format.vocabulary.count
         room -= _JOIN_TOKENS
-        frame = count(f"{_HEADING}\n{_ENDING}")
-        if room <= frame:
+        if room <= self._frame(_SHORT_HEADING) or not (ranked := self._ranker.rank(history, cut, newest)):
             return (), ""
-        chosen = self._fill(history, self._ranker.rank(history, cut, newest), room - frame)
+        fitting = (
+            heading
+            for heading in (_HEADING, _SHORT_HEADING)
+            if self._fill(history, ranked[:1], room - self._frame(heading))
+        )
+        heading = next(fitting, _HEADING)
+        chosen = self._fill(history, ranked, room - self._frame(heading))
         while chosen:
-            text = self._write([history[index] for index in sorted(chosen)])
+            text = self._write(heading, [history[index] for index in sorted(chosen)])
             if len(self._format.vocabulary.encode(text)) <= room:
                 return tuple(sorted(chosen)), text
             chosen.pop()
         return (), ""
+
+    def _frame(self, heading: str) -> int:
+        return self._format.vocabulary.count(f"{heading}\n{_ENDING}")
 
     def _fill(self, history: Sequence[Message], ranked: Sequence[int], room: int) -> list[int]:
         count = self._format.vocabulary.count
         chosen, days, years, misfits, left = [], set(), set(), 0, room
         for index in ranked:
             turn, moment = history[index], history[index].timestamp
-            cost = self._format.size(turn.content, room) + count(f"{_LABELS[turn.role]}:\n")
+            cost = self._format.size(turn.content, max(room, 0)) + count(f"{_LABELS[turn.role]}:\n")
             if moment and moment.date() not in days:
                 cost += count(f"{_day(turn, with_year=moment.year not in years)}\n")
             if cost <= left:
@@ -57,9 +65,9 @@ class Recall:
                 break
         return chosen
 
-    def _write(self, turns: Sequence[Message]) -> str:
+    def _write(self, heading: str, turns: Sequence[Message]) -> str:
         """A date heads the turns of its day, and has a year when that changes."""
-        lines, last = [_HEADING], None
+        lines, last = [heading], None
         for turn in turns:
             day = turn.timestamp.date() if turn.timestamp else None
             if day != last:

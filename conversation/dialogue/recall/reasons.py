@@ -5,13 +5,24 @@ import re
 from conversation.dialogue.recall.terms import is_small_talk
 
 _LOOKS_BACK = re.compile(
-    r"\b(?:remember|recall|remind|mention|earlier|did (?:I|we|you)|what was|what(?: is|'s) my)", re.IGNORECASE
+    r"\b(?:remember|recall|remind|mention|earlier|did (?:I|we|you)|what was"
+    r"|(?:what|who|where)(?: is|['’]s) my|do I (?:like|love|enjoy))",
+    re.IGNORECASE,
+)
+_ASKS = re.compile(
+    r"[?？؟]|[吗嗎呢哪谁誰何]|什[么麼]"
+    r"|(?:^\W*|[.!,] )(?:wh(?:at|o|ere|en|y|ich)|how|tell me|list|summari[sz]e)\b",
+    re.IGNORECASE,
 )
 _HAS_SUBJECT = re.compile(r"\?|(?i:\b(?:my|our|the|about|how|what|when|where|who|why)\b)|[a-z,] [A-Z][a-z]")
 
 
 def looks_back(text: str) -> bool:
     return bool(_LOOKS_BACK.search(text))
+
+
+def asks(text: str) -> bool:
+    return bool(_ASKS.search(text)) or looks_back(text)
 
 
 def reasons_in(text: str, terms: set[str]) -> set[str]:

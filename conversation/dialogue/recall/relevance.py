@@ -14,7 +14,7 @@ import numpy as np
 from conversation.dialogue.cache import TextCache
 from conversation.dialogue.recall.dates import asked_days
 from conversation.dialogue.recall.index import Index, Scores, Turns, pack, rarity
-from conversation.dialogue.recall.reasons import looks_back, reasons_in
+from conversation.dialogue.recall.reasons import asks, reasons_in
 from conversation.dialogue.recall.speakers import bearer_of, meant_by_pronouns
 from conversation.dialogue.recall.terms import terms
 from conversation.types import Message, Role
@@ -27,8 +27,9 @@ _NAME = re.compile(r"\b[A-Z][a-z]{1,20}\b")
 # A search needs a match as telling as one word that only this share of turns hold.
 _TELLING_SHARE = 0.1
 _TELLING_HOLDERS = 4  # in a short chat, this many turns
-# A turn comes back only with this share of the best turn's score.
-_LEAST_SHARE = 0.15
+# A turn comes back only with this share of the best turn's score. Whatever comes back is prefilled anew, and
+# most messages ask nothing, so those get only their closest matches.
+_LEAST_SHARE, _LEAST_SHARE_UNASKED = 0.15, 0.8
 
 # Weights in log odds, fitted on three of LoCoMo's chats and rounded.
 _NEAR, _TOPIC, _ANSWER, _SPEAKER, _NEWS, _LENGTH, _DATE = 4.5, 3.0, 1.5, 2.5, 0.5, -0.25, 3.0
@@ -52,7 +53,10 @@ class Ranker:
         weights = index.weights([holders[term] for term in rarest])
         near, dated = _share(_spread(weights, 0.7, 3)), _on_asked_days(history, newest)
         telling = _is_telling([holders[term] for term in rarest if term in reasons], len(history), cut)
-        eligible = (telling & (near >= _LEAST_SHARE)) | ((dated > 0) & ("?" in text or looks_back(text)))
+        if asks(text):
+            eligible = (telling & (near >= _LEAST_SHARE)) | (dated > 0)
+        else:
+            eligible = telling & (near >= _LEAST_SHARE_UNASKED * near[:cut].max(initial=0))
         candidates = np.flatnonzero(eligible[:cut])[::-1]  # of equals, the later is likelier to be still true
         if not candidates.size:
             return []
