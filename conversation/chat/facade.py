@@ -76,8 +76,8 @@ class Chat:
     def start(self, requests: Sequence[Request]) -> Generation:
         """Returns at once. If any request is wrong, it raises InputError and starts none."""
         arrival = time.perf_counter()
-        plans = [self._planner.plan(request, self.context_length) for request in requests]
-        generation = Generation(sum(len(plan.samplings) for plan in plans))
+        plans = self._planner.plans(requests, self.context_length)
+        generation = Generation(sum(len(plan.samplings) for plan in plans), [plan.care for plan in plans])
         samples = [
             (request.decoding, plan, sampling)
             for request, plan in zip(requests, plans, strict=True)

@@ -46,16 +46,21 @@ class Planner:
             referrals = referrals_for(settings.care_region)
             self._referrals = (referrals.opening, *referrals.reminders)
 
-    def plan(self, request: Request, context: int) -> Plan:
-        if isinstance(request, CompletionRequest):
-            return self._completion(request, context)
-        return self._chat(request, context)
+    def plans(self, requests: Sequence[Request], context: int) -> list[Plan]:
+        for request in requests:
+            if isinstance(request, ChatRequest):
+                split_messages(request.messages)  # refuses one with nothing to answer, before any work
+        return [
+            self._chat(request, context)
+            if isinstance(request, ChatRequest)
+            else self._completion(request, context)
+            for request in requests
+        ]
 
     def _chat(self, request: ChatRequest, context: int) -> Plan:
         settings, decoding = self._settings, request.decoding
         if request.dry_run and settings.allow_dry_run is False:
             raise InputError("`dry_run` is switched off here, as it shows the persona: set `allow_dry_run`.")
-        split_messages(request.messages)  # refuses a chat with nothing to answer, before any work on it
         persona = self._personas.choose(request.persona)
         script = script_for(persona, request.messages, request.user_name, self.vocabulary.count)
         care = self._care.assess(request.messages) if self._care else CareVerdict()

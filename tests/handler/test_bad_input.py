@@ -183,3 +183,9 @@ def test_only_our_own_error_comes_of_any_payload(random_folder):
         except InputError:
             pass
     assert 100 < accepted < 2900
+
+
+def test_an_empty_message_in_a_batch_is_refused_before_any_prompt_is_built(handler):
+    """Building the first prompt would fail on the persona."""
+    with pytest.raises(InputError, match="is empty"):
+        handler({"inputs": ["Hi", ""], "parameters": {"persona": {"instructions": "a" * 9000}}})
