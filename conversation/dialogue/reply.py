@@ -126,7 +126,8 @@ class ReplyReader:
             own = self._detokenizer.feed(token)
             piece = "" if is_end else own
         else:
-            own, piece = spelling, spelling if spelling in (THINK, END_THINK) else ""
+            filtered = spelling in (THINK, END_THINK, *self._rules.own_labels)
+            own, piece = spelling, spelling if filtered else ""
         asked = spelling is not None and not piece and any(spelling in stop for stop in self._rules.stops)
         if not is_end and (asked or token in self._rules.stop_tokens):
             self.stopped, piece = True, own if self._rules.keep_stop else ""

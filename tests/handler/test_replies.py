@@ -156,3 +156,9 @@ class TestRaw:
 def test_constrained_text_is_left_unaltered(random_handler, shape):
     (result,) = random_handler({"inputs": "Hi", "parameters": {"max_new_tokens": 200, **shape}})
     assert json.loads(result["generated_text"]) == "<think>. User: <bot>"
+
+
+@pytest.mark.parametrize("pieces", [["<bot>", " response:", " Rest."], [" Rest.", "<bot>", " Run."]])
+def test_a_marker_that_is_a_special_token_counts_like_a_plain_one(scripted, pieces):
+    handler = scripted(pieces, chat_template=None, extra_special=["<bot>"])
+    assert handler.generate_response("Hi") == "Rest."
