@@ -35,6 +35,7 @@ def uncached_logprobs(model, prompt, ids):
         ("gemma2", {}, False),
         ("gemma2", {"sliding_window": 4096}, False),
         ("mamba", {}, False),
+        ("recurrent_gemma", {"w_init_variance_scale": 1.0}, False),
     ],
 )
 def test_each_kind_of_cache_gives_what_no_cache_gives(start, tmp_path, family, config, reuses):

@@ -25,6 +25,7 @@ _SHAPES = {
     "qwen2": _LLAMA,
     "qwen3": _LLAMA | {"head_dim": 32},
     "gemma2": _LLAMA | {"head_dim": 16, "sliding_window": 32},
+    "recurrent_gemma": _LLAMA | {"num_hidden_layers": 3, "lru_width": 64, "attention_window_size": 16},
     "gpt2": _GPT2,
     "gpt_bigcode": _GPT2,
     "gpt_neox": {key: value for key, value in _LLAMA.items() if key != "num_key_value_heads"},

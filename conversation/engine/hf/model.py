@@ -23,6 +23,7 @@ class CausalModel:
         self._arguments = inspect.signature(model.forward).parameters
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), "")
         self._rescales_at = _rope_rescales_at(self._config)
+        self._recurrent = [module for module in model.modules() if hasattr(module, "recurrent_states")]
         self.keeps_cache = bool(self._cache_argument)
         self.can_batch = "state" not in self._arguments  # RWKV's decoding mixes up the rows of a batch
         if (head := model.get_output_embeddings()) is not None:
@@ -82,6 +83,8 @@ class CausalModel:
 
     def _new_cache(self, rows: int, longest: int) -> Any:
         """Most models make their own. On transformers 4, Gemma's kind would make one with no room to grow."""
+        for module in self._recurrent:  # RecurrentGemma would start from the batch before
+            module.recurrent_states = None
         hybrid = getattr(self._config, "cache_implementation", None) == "hybrid"
         if not (hybrid and hasattr(self._model, "_get_layer_device_map_for_cache_init")):
             return None
