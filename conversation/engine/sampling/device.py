@@ -118,7 +118,7 @@ def _sample(scores: Tensor, rows: list[Row], likeliest: Tensor) -> Tensor:
 
 def _keep_nucleus(scores: Tensor, top_p: Tensor, ranked: Tensor) -> None:
     total = scores.exp().sum(dim=1, keepdim=True)
-    floor = ranked.gather(1, _reach(ranked.exp().cumsum(dim=1), top_p * total))
+    floor = ranked.gather(1, _reach_mass(ranked.exp(), top_p * total))
     scores.masked_fill_(scores < floor.masked_fill_(top_p >= 1, -math.inf), -math.inf)
 
 
@@ -126,14 +126,23 @@ def _keep_typical(scores: Tensor, typical_p: Tensor) -> None:
     chances = scores.softmax(dim=1)
     distances = (scores - (scores * chances).nansum(dim=1, keepdim=True)).abs_()
     ranked, order = distances.sort()
-    farthest = ranked.gather(1, _reach(chances.gather(1, order).cumsum(dim=1), typical_p))
+    farthest = ranked.gather(1, _reach_mass(chances.gather(1, order), typical_p))
     scores.masked_fill_(distances > farthest.masked_fill_(typical_p >= 1, math.inf), -math.inf)
 
 
 def _locate(scores: Tensor, draws: Tensor) -> Tensor:
-    """The token on which each draw falls. Integer sums repeat exactly, and never land on a weight of 0."""
-    sums = scores.exp_().mul_(_FIXED_POINT).cumsum(dim=1, dtype=torch.int64)
+    """The token on which each draw falls, which is never one with a weight of 0."""
+    sums = _running_sums(scores.exp_())
     return _reach(sums, (draws.double() * sums[:, -1:]).long() + 1)[:, 0]
+
+
+def _running_sums(weights: Tensor) -> Tensor:
+    """In integers, because a GPU adds floats in an order that differs from run to run. Spoils `weights`."""
+    return weights.mul_(_FIXED_POINT).cumsum(dim=1, dtype=torch.int64)
+
+
+def _reach_mass(weights: Tensor, mass: Tensor) -> Tensor:
+    return _reach(_running_sums(weights), (mass * _FIXED_POINT).long())
 
 
 def _reach(sums: Tensor, mass: Tensor) -> Tensor:
