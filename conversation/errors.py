@@ -37,6 +37,11 @@ class MissingExtraError(ConversationError, ImportError):
         )
 
 
+def cause_of(error: BaseException) -> str:
+    """The start of a library's error, to quote in one of ours. Never for one that may hold a user's text."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200].rstrip(".")
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A ` Did you mean …?` to append to an error, or nothing when no known name is near."""
     nearest = get_close_matches(name[:100].lower(), list(known), n=1, cutoff=0.5)

@@ -2,6 +2,7 @@
 
 import logging
 
+from conversation.engine.faults import fitting
 from conversation.engine.fused import FusedEngine
 from conversation.engine.interface import Engine, EngineOptions
 from conversation.errors import ModelError
@@ -13,6 +14,11 @@ logger = logging.getLogger(__name__)
 
 
 def load_engine(files: ModelFiles, options: EngineOptions, progress: Progress | None = None) -> Engine:
+    with fitting(files.name):
+        return _load(files, options, progress)
+
+
+def _load(files: ModelFiles, options: EngineOptions, progress: Progress | None) -> Engine:
     quantize = options.quantization == "int8"
     if options.engine != "transformers":
         try:

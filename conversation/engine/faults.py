@@ -1,11 +1,13 @@
-"""Turns what goes wrong on the engine's thread into errors that are fit for a caller."""
+"""Turns what goes wrong in an engine into errors that are fit for a caller."""
 
 import logging
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
-from conversation.errors import ConversationError, EngineError
+from conversation.errors import ConversationError, EngineError, ModelError
 
 logger = logging.getLogger(__name__)
 
@@ -16,6 +18,20 @@ def is_out_of_memory(error: BaseException) -> bool:
     # The CPU allocator, cuBLAS and Triton raise a plain RuntimeError.
     signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+@contextmanager
+def fitting(model: str) -> Iterator[None]:
+    """Around a start, whose estimate of the memory it needs can be too low."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise ModelError(
+            f"The model {model} ran out of memory as it loaded: "
+            "choose a smaller `model`, or lower `cache_tokens` or `max_batch`."
+        ) from None
 
 
 def step_failure(error: Exception) -> EngineError:

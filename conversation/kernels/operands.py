@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 PAGE_TOKENS = 16
+NO_WINDOW = 1 << 30  # longer than any sequence, and within the kernels' 32 bits
 
 Ints = NDArray[np.int32]
 

@@ -8,7 +8,7 @@ from conversation.kernels.cpu.attention import TILE_QUERIES
 from conversation.kernels.cpu.buffers import Float32s, Heads, Matrix, Pages, Rounded, Rows, padded
 from conversation.kernels.cpu.crew import Crew
 from conversation.kernels.cpu.step import Network, Work, step
-from conversation.kernels.operands import PAGE_TOKENS, Batch, Ints
+from conversation.kernels.operands import NO_WINDOW, PAGE_TOKENS, Batch, Ints
 from conversation.model.interface import Weights
 from conversation.model.spec import ModelSpec
 
@@ -31,6 +31,8 @@ class CpuModel:
 
     def allocate(self, pages: int, max_batch: int) -> None:
         self._page_count = pages
+        heads = self._network.heads._replace(rotations=self.spec.rotations(pages * PAGE_TOKENS).numpy())
+        self._network = self._network._replace(heads=heads)
         self._pages = Pages.empty(pages, self.spec.layers * self.spec.kv_heads, self.spec.head_width)
 
     def forward(self, batch: Batch, sampled: Tensor | None = None) -> Tensor:
@@ -46,7 +48,7 @@ class CpuModel:
 
     def _check(self, tokens: Ints, rows: Rows) -> None:
         """The kernels check no bounds, so a fault here would corrupt memory instead of raising."""
-        reach = min(self.spec.context_length, rows.page_table.shape[1] * PAGE_TOKENS)
+        reach = min(len(self._network.heads.rotations), rows.page_table.shape[1] * PAGE_TOKENS)
         for name, values, end in (
             ("token", tokens, self.spec.vocab_size),
             ("position", rows.positions, reach),
@@ -108,10 +110,10 @@ def _network(spec: ModelSpec, weights: Weights, head: Matrix) -> Network:
         queries=spec.heads,
         keys=spec.kv_heads,
         width=spec.head_width,
-        window=spec.sliding_window or spec.context_length,
+        window=min(spec.sliding_window or NO_WINDOW, NO_WINDOW),
         eps=float(spec.norm_eps),
         gains=_gains(weights, head_norms, spec.head_width).reshape(-1, 2, padded(spec.head_width)),
-        rotations=spec.rotations().numpy(),
+        rotations=spec.rotations(0).numpy(),  # `allocate` knows how many are needed
     )
     gains = _gains(weights, [*norms, "model.norm"], spec.width)
     return Network(spec.width, heads, gains, qkv, attention_out, gate_up, down, head)

@@ -7,6 +7,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from conversation.errors import ModelError
+
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -34,6 +36,15 @@ def free_memory(device: torch.device, cgroup: Path = _CGROUP) -> int:
     for limit in _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes"):
         free = min(free, limit - psutil.Process().memory_info().rss)
     return max(free, 0)
+
+
+def require_memory(model: str, needed: float, free: int, quantize: bool) -> None:
+    if needed > free:
+        cure = "" if quantize else "set `quantization` to int8, "
+        raise ModelError(
+            f"The model {model} needs {needed / 1e9:.1f} GB of memory and {free / 1e9:.1f} GB is free: "
+            f"{cure}choose a smaller `model` or use a larger machine."
+        )
 
 
 def usable_cores(cgroup: Path = _CGROUP) -> int:

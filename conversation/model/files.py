@@ -17,7 +17,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils.tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer
 
-from conversation.errors import ModelError
+from conversation.errors import ModelError, cause_of
 
 Progress = Callable[[int, int], None]
 """Told how many of how many parts of the weights are loaded."""
@@ -128,7 +128,6 @@ def _reading(part: str, model: str) -> Iterator[None]:
             raise ModelError(
                 f"The model {model} comes with its own code: read it, then set `trust_remote_code`."
             ) from None
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
         raise ModelError(
-            f"The {part} of {model} can't be read ({cause}): mend it, or set `model`."
+            f"The {part} of {model} can't be read ({cause_of(error)}): mend it, or set `model`."
         ) from error

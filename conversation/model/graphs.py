@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from conversation.errors import cause_of
 from conversation.kernels.operands import PAGE_TOKENS, Batch
 from conversation.kernels.step import MOST_GRAPH_TOKENS, Layout, Step, pack, unpack, upload
 from conversation.model.torch_model import TorchModel
@@ -52,8 +53,9 @@ class GraphedModel:
         """Runs each kind of step once, in the spare page."""
         for layout in self._layouts:
             self._run(self._stage(self._idle_batch(1), layout))
+        longest = min(self.spec.context_length, self._model.spare_page * PAGE_TOKENS)
         for tokens in (MOST_GRAPH_TOKENS + 1, 4 * MOST_GRAPH_TOKENS):
-            self._model.forward(self._idle_batch(min(tokens, self.spec.context_length)))
+            self._model.forward(self._idle_batch(min(tokens, longest)))
 
     def forward(self, batch: Batch, sampled: Tensor | None = None) -> Tensor:
         layout = next((layout for layout in self._layouts if _holds(layout, batch)), None)
@@ -92,8 +94,9 @@ class GraphedModel:
                 self._replays[layout] = recorder.record(partial(self._run, step))
         except RuntimeError as error:
             self._layouts, self._replays = [], {}
-            cause = str(error).partition("\n")[0]
-            logger.warning("CUDA graphs could not be captured (%s), so replies will be slower.", cause)
+            logger.warning(
+                "CUDA graphs could not be captured (%s), so replies will be slower.", cause_of(error)
+            )
 
 
 class Recorder:

@@ -1,13 +1,13 @@
 """From a model's files to a fused model on the fastest kernels that work here."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 
 import torch
 
-from conversation.errors import ModelError
 from conversation.kernels import reference
-from conversation.model.device import compute_dtype, free_memory, pick_device, usable_cores
+from conversation.model.device import compute_dtype, free_memory, pick_device, require_memory, usable_cores
 from conversation.model.files import ModelFiles, Progress
 from conversation.model.interface import FusedModel, Weights
 from conversation.model.self_check import kernel_fault
@@ -31,8 +31,9 @@ def load_fused(
     if paths[0].suffix != ".safetensors":
         raise UnsupportedModelError("its weights are not in safetensors files")
     weights = CheckpointWeights(paths, spec, device, quantize, progress)
+    spec = replace(spec, tied_head=weights.tied_head)
     build = partial(build_model, device=device, threads=threads)
-    fault = kernel_fault(build, spec, device, quantize)
+    fault = kernel_fault(build, spec, device, quantize, weights.biased)
     if fault is None:
         return build(spec, weights), ()
     warning = f"The tuned {device.type} kernels failed their check ({fault}), so slower ones are in use."
@@ -59,12 +60,8 @@ def build_model(
 def _check_fit(name: str, spec: ModelSpec, device: torch.device, quantize: bool) -> None:
     needed = spec.parameters * (1 if quantize else compute_dtype(device).itemsize) * _HEADROOM
     free = free_memory(device)
-    if needed <= free:
-        return
-    sizes = f"needs {needed / 1e9:.1f} GB where {free / 1e9:.1f} GB are free"
-    if device.type == "cuda":  # transformers can spread it over several devices
-        raise UnsupportedModelError(f"it {sizes} on one GPU")
-    remedy = (
-        "choose a smaller `model`" if quantize else "set `quantization` to int8, or choose a smaller `model`"
-    )
-    raise ModelError(f"The model {name} {sizes}: {remedy}.")
+    if needed > free and device.type == "cuda":  # transformers can spread it over several devices
+        raise UnsupportedModelError(
+            f"it needs {needed / 1e9:.1f} GB and one GPU has {free / 1e9:.1f} GB free"
+        )
+    require_memory(name, needed, free, quantize)

@@ -62,8 +62,8 @@ class ModelSpec:
         shapes |= {"model.embed_tokens": (self.vocab_size, self.width), "model.norm": (self.width,)}
         return shapes if self.tied_head else shapes | {"lm_head": (self.vocab_size, self.width)}
 
-    def rotations(self) -> Tensor:
-        """[context, head_width] in fp32: each position's cosines, then its sines."""
+    def rotations(self, cache_tokens: int) -> Tensor:
+        """[positions, head_width] in fp32: cosines, then sines, as far as a cache of this size reaches."""
         exponents = torch.arange(0, self.head_width, 2).float() / self.head_width
         frequencies = 1.0 / self.rope["rope_theta"] ** exponents
         if self.rope["rope_type"] == "linear":
@@ -73,7 +73,7 @@ class ModelSpec:
             turns = self.rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
             unscaled = ((turns - low) / (high - low)).clamp(0, 1)
             frequencies *= unscaled + (1 - unscaled) / self.rope["factor"]
-        angles = torch.outer(torch.arange(self.context_length).float(), frequencies)
+        angles = torch.outer(torch.arange(min(self.context_length, cache_tokens)).float(), frequencies)
         return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 

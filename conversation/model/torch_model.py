@@ -38,8 +38,8 @@ class TorchModel:
         self, spec: ModelSpec, weights: Weights, device: torch.device, dtype: torch.dtype, kernels: ModuleType
     ) -> None:
         self.spec, self.device, self.dtype, self.kernels = spec, device, dtype, kernels
-        rotations = spec.rotations().to(device)
-        self._layers = [self._layer(weights, f"model.layers.{n}", rotations) for n in range(spec.layers)]
+        self._rotations = torch.empty(0, device=device)  # every layer holds it, and `allocate` fills it
+        self._layers = [self._layer(weights, f"model.layers.{n}") for n in range(spec.layers)]
         self._norm = self._read_norm(weights, "model.norm")
         self._table = weights.linear("model.embed_tokens")
         self._head = self._table if spec.tied_head else weights.linear("lm_head")
@@ -53,13 +53,14 @@ class TorchModel:
             for linear in (layer.projection.qkv, layer.output, layer.gate_up, layer.down)
         )
 
-    def _layer(self, weights: Weights, name: str, rotations: Tensor) -> _Layer:
+    def _layer(self, weights: Weights, name: str) -> _Layer:
         head_gains = None
         if self.spec.qk_norm:
             head_gains = torch.stack([weights.tensor(f"{name}.self_attn.{x}_norm", self.dtype) for x in "qk"])
         qkv = weights.linear(*(f"{name}.self_attn.{x}_proj" for x in "qkv"))
+        norm = self._read_norm(weights, f"{name}.input_layernorm")
         return _Layer(
-            Projection(self._read_norm(weights, f"{name}.input_layernorm"), qkv, head_gains, rotations),
+            Projection(norm, qkv, head_gains, self._rotations),
             weights.linear(f"{name}.self_attn.o_proj"),
             self._read_norm(weights, f"{name}.post_attention_layernorm"),
             weights.linear(f"{name}.mlp.gate_proj", f"{name}.mlp.up_proj"),
@@ -71,6 +72,8 @@ class TorchModel:
 
     def allocate(self, pages: int, max_batch: int) -> None:
         self.spare_page = pages
+        rotations = self.spec.rotations(pages * PAGE_TOKENS)
+        self._rotations.resize_(rotations.shape).copy_(rotations)
         shape = (self.spec.layers, (pages + 1) * PAGE_TOKENS, 2, self.spec.kv_heads, self.spec.head_width)
         self._cache = torch.empty(shape, dtype=self.dtype, device=self.device).unbind()
 

@@ -1,7 +1,8 @@
 """Weights for the fused engine, rounded to int8 a few rows at a time: the 16-bit size is never held."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from conversation.model.files import Progress
 from conversation.model.spec import ModelSpec, UnsupportedModelError
 
 _BLOCK_WEIGHTS = 1 << 21
+_EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
 
 
 def quantize(weight: Tensor) -> Linear:
@@ -36,7 +38,7 @@ class CheckpointWeights:
         quantize: bool = True,
         progress: Progress | None = None,
     ) -> None:
-        self._shapes = spec.shapes()
+        self._shapes = replace(spec, tied_head=False).shapes()
         self._device = device
         self.quantized = quantize
         self._progress = progress
@@ -44,9 +46,22 @@ class CheckpointWeights:
         self._files: dict[str, Path] = {}
         for path in paths:
             self._index(path)
-        for name in self._shapes:
+        stored = [name for name in (_EMBEDDING, _HEAD) if f"{name}.weight" in self._files]
+        # A checkpoint may keep a tied pair under either name, or under both.
+        self._embedding = stored[0] if spec.tied_head and stored else _EMBEDDING
+        self.tied_head = spec.tied_head and (len(stored) < 2 or self._equal(*stored))
+        self._needed = replace(spec, tied_head=self.tied_head).shapes()
+        for name in map(self._stored_as, self._needed):
             if f"{name}.weight" not in self._files:
                 raise UnsupportedModelError(f"its checkpoint has no tensor {name}.weight")
+        self.biased = frozenset(name for name in self._shapes if f"{name}.bias" in self._files)
+
+    def _stored_as(self, name: str) -> str:
+        return self._embedding if name == _EMBEDDING else name
+
+    def _equal(self, first: str, second: str) -> bool:
+        pairs = zip(self._blocks(first), self._blocks(second), strict=True)
+        return all(torch.equal(one.weight.float(), other.weight.float()) for one, other in pairs)
 
     def _index(self, path: Path) -> None:
         try:
@@ -72,7 +87,7 @@ class CheckpointWeights:
         weight = torch.empty(rows, inputs, dtype=dtype, device=self._device)
         scale = torch.empty(rows, device=self._device) if self.quantized else None
         row = 0
-        for block in (block for name in names for block in self._blocks(name)):
+        for block in (block for name in names for block in self._blocks(self._stored_as(name))):
             end = row + len(block.weight)
             if scale is None:
                 weight[row:end] = block.weight if block.scale is None else block.weight * block.scale[:, None]
@@ -81,6 +96,7 @@ class CheckpointWeights:
                 assert rounded.scale is not None
                 weight[row:end], scale[row:end] = rounded.weight, rounded.scale
             row = end
+        self._count(*names)
         return Linear(weight, scale, self._bias(names))
 
     def tensor(self, name: str, dtype: torch.dtype) -> Tensor:
@@ -100,10 +116,9 @@ class CheckpointWeights:
                 yield Linear(block.clamp_min(-127), self._rows(f"{name}.SCB", part).float() / 127)
             else:
                 raise UnsupportedModelError(f"its tensor {name}.weight holds integers with no scales")
-        self._count(name)
 
     def _bias(self, names: Sequence[str]) -> Tensor | None:
-        if not any(f"{name}.bias" in self._files for name in names):
+        if self.biased.isdisjoint(names):
             return None
         return torch.cat([self._rows(f"{name}.bias", slice(None)).float() for name in names])
 
@@ -112,23 +127,29 @@ class CheckpointWeights:
         with safe_open(self._files[key], "pt") as file:
             return file.get_slice(key)[rows].to(self._device)
 
-    def _count(self, name: str) -> None:
-        self._read.add(name)
+    def _count(self, *names: str) -> None:
+        self._read.update(names)
         if self._progress:
-            self._progress(len(self._read), len(self._shapes))
+            self._progress(len(self._read), len(self._needed))
 
 
 class RandomWeights:
     """Seeded weights in any shape, for the kernels' self-check and for benchmarks with no download."""
 
-    def __init__(self, spec: ModelSpec, device: torch.device, quantize: bool = True) -> None:
+    def __init__(
+        self, spec: ModelSpec, device: torch.device, quantize: bool = True, biased: Collection[str] = ()
+    ) -> None:
         self._shapes = spec.shapes()
+        self._biased = biased
         self._device = device
         self.quantized = quantize
 
     def linear(self, *names: str) -> Linear:
         weight = torch.cat([self.tensor(name, torch.float32) for name in names])
-        return quantize(weight) if self.quantized else Linear(weight.to(compute_dtype(self._device)))
+        linear = quantize(weight) if self.quantized else Linear(weight.to(compute_dtype(self._device)))
+        if not any(name in self._biased for name in names):
+            return linear
+        return replace(linear, bias=weight[:, 0] * weight.shape[1] ** 0.5 / 2)
 
     def tensor(self, name: str, dtype: torch.dtype) -> Tensor:
         shape = self._shapes[name]

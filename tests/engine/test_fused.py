@@ -75,6 +75,15 @@ def test_a_stop_in_the_middle_of_a_draft_ends_the_reply_there(start, looping):
         assert len(heard.ids) == length
 
 
+def test_running_out_of_memory_at_the_start_gets_one_sentence(load, llama, monkeypatch):
+    def allocate(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr("conversation.model.torch_model.TorchModel.allocate", allocate)
+    with pytest.raises(ModelError, match="ran out of memory as it loaded: choose"):
+        load(llama.folder, quantization="none")
+
+
 def test_a_cache_that_does_not_fit_is_refused(start):
     with pytest.raises(ModelError, match="set `cache_tokens` below"):
         start("fused", cache_tokens=10**13)

@@ -67,7 +67,7 @@ def compile_kernels(capability, processors, shapes):
             model = GraphedModel(
                 TorchModel(spec, EmptyWeights(spec, dtype, biased, quantized), META, dtype, cuda)
             )
-            model.allocate(pages=16, max_batch=256)
+            model.allocate(pages=64, max_batch=256)
             model.warm_up()
     return list(compiled.values())
 

@@ -127,7 +127,7 @@ def test_queries_and_the_cache_equal_the_reference(counts, qk_norm):
     chats.feed([15, 7])
     step, stream = step_of(chats.feed(counts), 4), noise(sum(counts), 520)
     gains = noise(2, 20, dtype=DTYPE) if qk_norm else None
-    norm, rotations = Norm(noise(520, dtype=DTYPE), 0.1), spec.rotations().to(DEVICE)
+    norm, rotations = Norm(noise(520, dtype=DTYPE), 0.1), spec.rotations(spec.context_length).to(DEVICE)
     projection = Projection(norm, random_linear(10 * 20, 520), gains, rotations)
 
     def run(kernels):

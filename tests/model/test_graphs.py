@@ -9,7 +9,7 @@ import torch
 from conversation.engine.fused import FusedEngine
 from conversation.engine.interface import EngineOptions
 from conversation.kernels import reference
-from conversation.model import graphs
+from conversation.model import graphs, self_check
 from conversation.model.device import compute_dtype, pick_device
 from conversation.model.graphs import GraphedModel
 from conversation.model.spec import ModelSpec
@@ -94,6 +94,21 @@ def test_a_replay_needs_nothing_but_the_static_buffers(monkeypatch):
         batch = chats.feed(counts, np.unique(np.cumsum(counts) - 1))
         got = replayed.forward(*with_sampled_tokens(batch, CPU))
         assert relative_error(got, plain.forward(batch)) < 1e-4
+
+
+@pytest.mark.parametrize("spoiled_rows", [None, 1, 16, 64])
+def test_the_check_of_a_gpu_reaches_each_size_of_decoding(monkeypatch, spoiled_rows):
+    class Spoiled(TorchModel):
+        def run(self, step, sampled):
+            spoiled = (len(step.tokens), step.tile_tokens) == (spoiled_rows, 1)
+            return super().run(step, sampled) * (-1 if spoiled else 1)
+
+    def build(spec, weights):
+        return GraphedModel(Spoiled(spec, weights, CPU, torch.float32, reference))
+
+    monkeypatch.setattr(self_check, "_STEPS", self_check._GPU_STEPS)
+    fault = self_check.kernel_fault(build, TINY, CPU, quantize=True)
+    assert fault == (spoiled_rows and "results differ by 200.0%")
 
 
 def test_a_failed_capture_warns_and_leaves_a_working_model(monkeypatch, caplog):

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from conversation.errors import ModelError
+from conversation.kernels.cpu.buffers import Matrix
 from conversation.model import load
 from conversation.model.cpu_model import CpuModel
 from conversation.model.files import find_model
@@ -80,6 +82,55 @@ def test_a_checkpoint_saved_by_bitsandbytes_loads(folder, tmp_path):
     assert relative_error(logits(saved), logits(folder)) < 0.03
 
 
+@pytest.mark.parametrize("stored", ["only the head", "the same twice", "two tables"])
+def test_a_tied_config_takes_the_tables_that_its_checkpoint_has(folder, stored):
+    file = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    if stored != "two tables":
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors, file)
+    expected, seen = logits(folder), []
+    if stored == "only the head":
+        del tensors["model.embed_tokens.weight"]
+    save_file(tensors, file)
+    edit_config(folder, tie_word_embeddings=True)
+    assert torch.equal(logits(folder), expected)
+    model, _ = fused(folder, progress=lambda done, total: seen.append(done / total))
+    assert (model.spec.tied_head, seen[-1]) == (stored != "two tables", 1)
+
+
+@pytest.mark.parametrize("quantize", [True, False])
+def test_a_long_context_costs_nothing_beyond_the_cache(folder, quantize):
+    expected = logits(folder)
+    edit_config(folder, max_position_embeddings=10**12)
+    model, _ = load.load_fused(find_model(str(folder)), quantize=quantize, threads=1)
+    model.allocate(2, 1)
+    assert relative_error(model.forward(Conversations([20], 256).feed([20])), expected) < 0.1
+
+
+@pytest.mark.parametrize(("width", "heads", "head_width"), [(8, 4, 2), (8, 1, 8), (16, 2, 8), (2, 1, 2)])
+def test_the_smallest_shapes_run_on_the_tuned_kernels(tmp_path, width, heads, head_width):
+    shape = {"hidden_size": width, "intermediate_size": width, "head_dim": head_width}
+    folder = tiny_model(tmp_path, num_attention_heads=heads, num_key_value_heads=1, **shape)
+    assert fused(folder)[1] == ()
+    with torch.inference_mode():
+        expected = AutoModelForCausalLM.from_pretrained(folder)(
+            torch.tensor(Conversations([20], 256).tokens[0])[None]
+        )
+    assert relative_error(logits(folder), expected.logits[0]) < 0.05
+
+
+def test_the_check_covers_biases_where_the_model_has_them(tmp_path, monkeypatch):
+    fill = Matrix.fill
+    monkeypatch.setattr(
+        Matrix,
+        "fill",
+        lambda self, layer, linear, *rest: fill(self, layer, replace(linear, bias=None), *rest),
+    )
+    assert fused(tiny_model(tmp_path / "llama"))[1] == ()
+    assert "results differ" in fused(tiny_model(tmp_path / "qwen2", "qwen2"))[1][0]
+
+
 def test_a_missing_shard_is_named(folder, tmp_path):
     lost = shard(folder, tmp_path / "shards")[1]
     lost.unlink()
@@ -135,7 +186,7 @@ def crash(logits):
 @pytest.mark.parametrize("fault", [torch.neg, lambda logits: logits * torch.nan, crash])
 def test_kernels_that_fail_their_check_give_way_to_the_reference(folder, monkeypatch, fault):
     forward = CpuModel.forward
-    monkeypatch.setattr(CpuModel, "forward", lambda self, batch: fault(forward(self, batch)))
+    monkeypatch.setattr(CpuModel, "forward", lambda *arguments: fault(forward(*arguments)))
     model, warnings = fused(folder)
     assert type(model) is TorchModel
     assert "failed their check" in warnings[0]

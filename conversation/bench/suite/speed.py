@@ -7,7 +7,7 @@ from conversation.bench.suite.peers import load_peer, variants
 from conversation.bench.suite.report import OURS, Measure
 from conversation.bench.suite.session import DEFAULTS, Session
 from conversation.bench.suite.workload import Prompt, said
-from conversation.errors import ConversationError
+from conversation.errors import ConversationError, cause_of
 
 DECODE = Measure("Decode, greedy", "tok/s")
 SAMPLED = Measure("Decode, sampled", "tok/s")
@@ -47,8 +47,8 @@ def measure_speed(session: Session) -> None:
             except ConversationError as error:
                 session.report.notes.append(f"The peer {name} did not run. {error}")
             except Exception as error:  # out of memory, no compiler: the other figures still stand
-                cause = str(error).strip().partition("\n")[0]
-                session.report.notes.append(f"The peer {name} failed ({type(error).__name__}: {cause}).")
+                cause = f"{type(error).__name__}: {cause_of(error)}"
+                session.report.notes.append(f"The peer {name} failed ({cause}).")
             free_memory()
 
 

@@ -15,9 +15,9 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.modeling_utils import load_state_dict
 from transformers.pytorch_utils import Conv1D
 
-from conversation.engine.faults import is_out_of_memory
-from conversation.errors import ModelError
-from conversation.model.device import compute_dtype, free_memory, pick_device
+from conversation.engine.faults import fitting
+from conversation.errors import ModelError, cause_of
+from conversation.model.device import compute_dtype, free_memory, pick_device, require_memory
 from conversation.model.files import ModelFiles
 
 _VERSION_4 = transformers.__version__.startswith("4.")
@@ -68,13 +68,7 @@ def _check_fit(name: str, outline: Any, device: torch.device, dtype: torch.dtype
         size -= sum(layer.weight.numel() for layer in layers) * (dtype.itemsize - 1)
     gpus = range(torch.cuda.device_count() if device.type == "cuda" else 0)
     on_gpus = sum(free_memory(torch.device("cuda", index)) for index in gpus)
-    free = on_gpus + free_memory(_CPU)
-    if size > free:
-        cure = "" if quantize else "set `quantization` to int8, "
-        raise ModelError(
-            f"The model {name} needs {size / 1e9:.1f} GB of memory and {free / 1e9:.1f} GB is free: "
-            f"{cure}choose a smaller `model` or use a larger machine."
-        )
+    require_memory(name, size, on_gpus + free_memory(_CPU), quantize)
     return size > 0.8 * on_gpus > 0  # accelerate leaves the rest of each GPU free
 
 
@@ -153,15 +147,12 @@ def _silence_cast_notice() -> None:
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
     try:
-        yield
+        with fitting(name):
+            yield
     except ModelError:
         raise
     except Exception as error:  # transformers, accelerate and safetensors have no common root
-        if is_out_of_memory(error):
-            raise ModelError(
-                f"The model {name} ran out of memory as it loaded: choose a smaller `model`."
-            ) from None
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:200].rstrip(".")
         raise ModelError(
-            f"The model {name} can't be loaded as a causal language model ({cause}): mend it, or set `model`."
+            f"The model {name} can't be loaded as a causal language model ({cause_of(error)}): "
+            "mend it, or set `model`."
         ) from error

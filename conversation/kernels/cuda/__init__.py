@@ -6,12 +6,11 @@ from triton import cdiv, next_power_of_2
 
 from conversation.kernels import reference
 from conversation.kernels.cuda import attention, linear, rowwise, tiles
-from conversation.kernels.operands import PAGE_TOKENS, Linear
+from conversation.kernels.operands import NO_WINDOW, PAGE_TOKENS, Linear
 from conversation.kernels.step import MOST_GRAPH_TOKENS, Norm, Projection, Residual, Step
 
 CAPTURABLE = True
 
-_NO_WINDOW = 1 << 30
 _ROTATED_HEADS = 8
 _SWIGLU_BLOCK = 1024
 
@@ -46,7 +45,7 @@ def attend(queries: Tensor, cache: Tensor, step: Step, window: int | None) -> Te
         log_totals = partial.new_empty(tokens, heads, tile.parts)
     attention.attend[(len(step.tiles), kv_heads, tile.parts)](
         queries, cache, step.tiles, step.positions, step.pages, partial, log_totals,
-        min(window or _NO_WINDOW, _NO_WINDOW), head_width**-0.5,
+        min(window or NO_WINDOW, NO_WINDOW), head_width**-0.5,
         KV_HEADS=kv_heads, GROUP=group, HEAD_WIDTH=head_width, PAGE=PAGE_TOKENS,
         BLOCK_Q=tile.queries, BLOCK_T=tile.keys, BLOCK_D=block_width, num_stages=tile.stages,
     )  # fmt: skip
