@@ -129,7 +129,7 @@ def batch_matmul(
     live = n < outputs
     sums *= tl.load(scale + n, mask=live, other=0.0)[:, None]
     if bias is not None:
-        sums += tl.load(bias + n, mask=live & (part == 0), other=0.0)[:, None]
+        sums += tl.where(part == 0, tl.load(bias + n, mask=live, other=0.0), 0.0)[:, None]
     at = y + (part * rows + m[None, :]).to(tl.int64) * outputs + n[:, None]
     tl.store(at, sums, mask=live[:, None] & (m[None, :] < rows))
 
