@@ -2,7 +2,6 @@
 
 import json
 import re
-import resource
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,11 +25,15 @@ class Memory(NamedTuple):
 def memory_in_use() -> Memory:
     if torch.cuda.is_initialized():
         return Memory(torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated())
-    status = Path("/proc/self/status")
+    own, status = psutil.Process().memory_info(), Path("/proc/self/status")
     # On Linux, getrusage starts from the peak of the parent process.
     if status.exists() and (match := re.search(r"VmHWM:\s*(\d+)", status.read_text())):
-        return Memory(psutil.Process().memory_info().rss, 1024 * int(match[1]))
-    return Memory(psutil.Process().memory_info().rss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+        return Memory(own.rss, 1024 * int(match[1]))
+    if sys.platform == "win32":
+        return Memory(own.rss, own.peak_wset)
+    import resource  # Windows has none
+
+    return Memory(own.rss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
 def load_in_floats(model: str, dtype: torch.dtype, **source: Any) -> Any:
