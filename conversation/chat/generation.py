@@ -6,7 +6,7 @@ from typing import Self
 
 from conversation.engine.interface import Engine, Job
 from conversation.errors import EngineError
-from conversation.types import Event, Reply
+from conversation.types import CareVerdict, Event, Reply
 
 
 class Generation:
@@ -15,7 +15,8 @@ class Generation:
     It has one reader, who iterates, or calls `replies`, or calls `take` when notified. Any thread may cancel.
     """
 
-    def __init__(self, replies: int) -> None:
+    def __init__(self, replies: int, verdicts: Sequence[CareVerdict] = ()) -> None:
+        self.verdicts = verdicts  # one for each request, known before any token
         self._lock = threading.Lock()
         self._events: list[Event] = []
         self._unfinished = replies

@@ -74,7 +74,7 @@ def refuse(fields: Fields, unsupported: Unsupported) -> None:
             raise InputError(f"`{field}` asks for {things}, which are not supported: leave it out.")
 
 
-def first_samples(requests: Sequence[Request], replies: Sequence[Reply]) -> list[Reply]:
+def _first_samples(requests: Sequence[Request], replies: Sequence[Reply]) -> list[Reply]:
     """One reply for each request, to count what its samples share. `replies` are in index order."""
     firsts, index = [], 0
     for request in requests:
@@ -85,7 +85,7 @@ def first_samples(requests: Sequence[Request], replies: Sequence[Reply]) -> list
 
 def total_usage(requests: Sequence[Request], replies: Sequence[Reply]) -> Usage:
     """A prompt counts once, however many samples it has."""
-    firsts = first_samples(requests, replies)
+    firsts = _first_samples(requests, replies)
     return Usage(
         sum(reply.usage.prompt_tokens for reply in firsts),
         sum(reply.usage.cached_tokens for reply in firsts),

@@ -49,7 +49,7 @@ class Metrics(Collector):
             self._prompt.inc(visit.usage.prompt_tokens)
             self._cached.inc(visit.usage.cached_tokens)
             self._completion.inc(visit.usage.completion_tokens)
-            self._crises.inc(visit.crises)
+        self._crises.inc(visit.crises)
         if visit.first_token is not None:
             self._first_token.observe(visit.first_token)
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-from conversation.protocols.call import Call, first_samples, total_usage
+from conversation.protocols.call import Call, total_usage
 from conversation.server.service import Service
 from conversation.server.visit import Visit
-from conversation.types import Event, Reply
+from conversation.types import CareVerdict, Event, Reply
 
 if TYPE_CHECKING:
     from conversation.chat import Chat, Generation
@@ -33,6 +33,7 @@ class Run:
         self._in_mid_stream = False
         self._queued_at = 0.0
         self.replies: list[Reply] = []
+        self.crises: list[CareVerdict] = []
         self.over = False  # nothing more will be generated
         self._watcher = self._loop.create_task(self._watch(receive))
 
@@ -53,6 +54,8 @@ class Run:
         self._queued_at = time.perf_counter()
         if self.call.requests and not self.over:
             self._generation = chat.start(self.call.requests)
+            self.crises = [verdict for verdict in self._generation.verdicts if verdict.crisis]
+            self._visit.crises = len(self.crises)
             if self.over:  # the client left while the prompts were being built
                 self._generation.cancel()
 
@@ -112,7 +115,6 @@ class Run:
         self.replies.sort(key=lambda reply: reply.index)
         visit, requests = self._visit, self.call.requests
         visit.usage = total_usage(requests, self.replies)
-        visit.crises = sum(reply.crisis for reply in first_samples(requests, self.replies))
         if firsts := [reply.timing.first_token for reply in self.replies if reply.usage.completion_tokens]:
             visit.first_token = self._queued_at - visit.arrival + min(firsts)
 

@@ -170,6 +170,17 @@ def test_the_ai_notice_and_a_crisis_line_are_shown_and_counted(visit, scripted_f
         assert server.metric("crisis_total") == 1
 
 
+@pytest.mark.hub
+def test_a_stopped_reply_keeps_its_crisis_line(visit, scripted_folder):
+    with live_server(scripted_folder, care="on", care_region="US") as server, server.held(at=3):
+        page = visit(server)
+        say(page, "I want to kill myself tonight")
+        expect(page.locator(".text").last).to_have_text("Start small")
+        page.keyboard.press("Escape")
+        expect(page.locator(".crisis .text")).to_contain_text("988")
+        expect(page.locator(".crisis .facts")).to_contain_text("stopped")
+
+
 def test_a_failure_loses_nothing(visit, server):
     page = visit(server)
     chat(page, "Hello")

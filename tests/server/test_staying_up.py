@@ -1,5 +1,6 @@
 """Full queues, clients that leave or stall, and engines that fail."""
 
+import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,22 @@ def test_work_stops_when_the_client_leaves(one_at_a_time, stream):
     settle(server)
     assert server.jobs[0].listener.tokens <= 7
     assert server.metric("cache_pages_in_use") == 0
+
+
+@pytest.mark.hub
+def test_a_reader_who_leaves_early_was_sent_the_crisis_line_and_is_counted(scripted_folder):
+    messages = [{"role": "user", "content": "I want to kill myself tonight"}]
+    with live_server(scripted_folder, care="on", care_region="US") as server:
+        for count, (route, field) in enumerate([("/", "inputs"), (CHAT, "messages")], 1):
+            body = {field: messages, "stream": True}
+            with server.held(at=2):
+                with server.http.stream("POST", route, json=body) as response:
+                    first = json.loads(next(response.iter_lines()).removeprefix("data:"))
+                wait_until(lambda count=count: server.metric("cancelled_total") == count)
+            assert first["care"]["crisis"]
+            assert "988" in first["care"]["referral"]
+            assert server.metric("crisis_total") == count
+            assert "care" not in events(server.post(route, json=body | {field: HELLO}))[0]
 
 
 def test_a_full_queue_answers_429_and_who_leaves_it_never_starts(one_at_a_time):

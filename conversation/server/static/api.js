@@ -42,8 +42,8 @@ export async function listPersonas() {
   return (await (await call("v1/models")).json()).data;
 }
 
-/** Streams one reply to `onText`, and gives the last event, which holds the whole result. */
-export async function streamReply(messages, parameters, signal, onText) {
+/** Streams one reply to `onEvent`, and gives the last event, which holds the whole result. */
+export async function streamReply(messages, parameters, signal, onEvent) {
   const body = JSON.stringify({ inputs: messages, parameters, stream: true });
   const response = await call("predict", { method: "POST", body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -54,7 +54,7 @@ export async function streamReply(messages, parameters, signal, onText) {
     for (const line of lines.filter((each) => each.startsWith("data:"))) {
       const event = JSON.parse(line.slice("data:".length));
       if (event.error) throw new ServerError(event.error, 500);
-      onText(event.token.text);
+      onEvent(event);
       if (event.details) return event;
     }
   }

@@ -113,15 +113,19 @@ async function answer(replaced) {
   draw();
   following(() => $("log").append(node));
   let finished = false;
+  let care;
   try {
-    const last = await streamReply(store.plainMessages(chat), parameters(), running.signal, (text) => {
-      reply.content += text;
-      following(() => node.querySelector(".text").append(text));
+    const last = await streamReply(store.plainMessages(chat), parameters(), running.signal, (event) => {
+      care ??= event.care;
+      reply.content += event.token.text;
+      following(() => node.querySelector(".text").append(event.token.text));
     });
     reply.result = summarize(last);
     finished = true;
   } catch (error) {
-    reply.result = { ending: running.signal.aborted ? "stopped" : "interrupted" };
+    reply.result = { ending: running.signal.aborted ? "stopped" : "interrupted", care };
+    // The crisis line would have come last.
+    if (care?.referral) reply.content = `${reply.content}\n\n${care.referral}`.trim();
     if (!running.signal.aborted) tell("problem", explain(error));
     if (error.status === 401) await askForKey();
   }
