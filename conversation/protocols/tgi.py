@@ -49,12 +49,13 @@ def parse_handler(payload: Any, query: Mapping[str, str], chat: "Chat") -> Call:
 def parse_generate(payload: Any, chat: "Chat", stream: bool = False) -> Call:
     fields = Fields(payload)
     prompt, parameters = as_text(fields.value("inputs"), "inputs"), fields.child("parameters")
-    stream = stream or bool(fields.boolean("stream"))
+    stream = bool(fields.boolean("stream")) or stream
     prefix = prompt if parameters.boolean("return_full_text") else ""
     prefill, details = parameters.boolean("decoder_input_details"), parameters.boolean("details")
     decoding = _read_decoding(parameters, chat, logprobs=bool(details or prefill or stream))
     truncate = parameters.integer("truncate", low=1)
-    warnings = parameters.ignored() + ("`decoder_input_details` gives no prefill.",) * bool(prefill)
+    warnings = fields.ignored() + parameters.ignored()
+    warnings += ("`decoder_input_details` gives no prefill.",) * bool(prefill)
 
     def result(reply: Reply) -> dict[str, Any]:
         body = {

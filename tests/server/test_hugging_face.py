@@ -115,3 +115,10 @@ def test_a_dry_run_may_be_streamed(server):
         server.post("/", json={"inputs": "Hello", "stream": True, "parameters": {"dry_run": True}})
     )
     assert (last["generated_text"], "Hello" in last["prompt"]) == ("", True)
+
+
+def test_a_parameter_outside_parameters_is_named_in_the_warnings(server):
+    body = {"inputs": "Hello", "stream": False, "max_new_tokens": 1}
+    expected = ["`max_new_tokens` is not known, and was ignored."]
+    assert server.post("/generate", json=body).json()["warnings"] == expected
+    assert events(server.post("/generate_stream", json=body))[-1]["warnings"] == expected
