@@ -26,6 +26,7 @@ class Client:
 
     `history` grows by an exchange when a reply is complete, and is left as it was by any failure.
     `timeout` is how many seconds to wait for a sleeping or busy bot, and `on_wait` hears of each pause.
+    `api_key` is the server's own, for when a gateway in front of it takes the `token`.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class Client:
         url: str,
         token: str | None = None,
         *,
+        api_key: str | None = None,
         timeout: float = 600.0,
         on_wait: Callable[[float], None] | None = None,
         **parameters: Any,
@@ -49,6 +51,8 @@ class Client:
             "Accept": "application/json",  # the default image refuses any list of types
             "X-Scale-Up-Timeout": str(min(round(timeout), 600)),
         } | _authorization(self.url, token)
+        if key := _checked_secret(api_key, "API key"):
+            self._headers["X-API-Key"] = key
 
     def send(self, text: str) -> str:
         """The whole reply."""
@@ -167,11 +171,15 @@ def _authorization(url: str, token: str | None) -> dict[str, str]:
     parts = urlsplit(url)
     if token is None and parts.scheme == "https" and str(parts.hostname).endswith(_ENDPOINT_HOSTS):
         token = get_token()
-    if not (token := (token or "").strip()):
-        return {}
-    if not (token.isascii() and token.isprintable()):
-        raise InputError("The token holds characters that a header can't carry: copy it again.")
-    return {"Authorization": f"Bearer {token}"}
+    token = _checked_secret(token, "token")
+    return {"Authorization": f"Bearer {token}"} if token else {}
+
+
+def _checked_secret(secret: str | None, name: str) -> str:
+    secret = (secret or "").strip()
+    if not (secret.isascii() and secret.isprintable()):
+        raise InputError(f"The {name} holds characters that a header can't carry: copy it again.")
+    return secret
 
 
 def _retry_after(error: HTTPError) -> float | None:

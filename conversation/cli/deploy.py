@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from conversation.deploy.plan import Plan, Wishes
 
 _FIRST_MESSAGE = "Hello! What can you help me with?"
+_KEY_VARIABLE = "CONVERSATION_API_KEY"
 
 
 @with_settings
@@ -111,8 +112,11 @@ def _launch(folder: Path, wishes: "Wishes", namespace: str | None, yes: bool) ->
     confirm("Go ahead?", yes)
     url = str(launch.run(folder, remark).url)
     out.print(f"It is at {url}\n> {_FIRST_MESSAGE}")
-    out.print(printable(Client(url, account.token).send(_FIRST_MESSAGE)))
-    out.print(f"\n{_curl(url)}\n\nOr: conversation chat --url {url}")
+    key = os.environ.get(_KEY_VARIABLE) if launch.plan.image else None  # only our server asks for one
+    out.print(printable(Client(url, account.token, api_key=key).send(_FIRST_MESSAGE)))
+    out.print(f"\n{_curl(url, bool(key))}")
+    if not key:
+        out.print(f"\nOr: conversation chat --url {url}")
 
 
 def _show(plan: "Plan", folder: Path, public: bool) -> None:
@@ -136,13 +140,14 @@ def _show(plan: "Plan", folder: Path, public: bool) -> None:
             out.print(f"{label:9} {value}")
 
 
-def _curl(url: str) -> str:
-    """It names the token, and never holds it."""
+def _curl(url: str, with_key: bool) -> str:
+    """It names the token and the key, and never holds them."""
     from huggingface_hub.constants import HF_TOKEN_PATH
 
     token = "$HF_TOKEN" if os.environ.get("HF_TOKEN") else f"$(cat {shlex.quote(HF_TOKEN_PATH)})"
+    key = f' -H "X-API-Key: ${_KEY_VARIABLE}"' if with_key else ""
     return (
-        f'curl {shlex.quote(url)} -H "Authorization: Bearer {token}" \\\n'
+        f'curl {shlex.quote(url)} -H "Authorization: Bearer {token}"{key} \\\n'
         "  -H 'Content-Type: application/json' -H 'X-Scale-Up-Timeout: 600' \\\n"
         f"  -d {shlex.quote(json.dumps({'inputs': _FIRST_MESSAGE}))}"
     )

@@ -102,6 +102,15 @@ def test_server_mode_runs_the_image_with_its_secrets(hub, deploy):
     assert "delete it first" in deploy("--mode", "handler").error
 
 
+def test_a_servers_own_key_goes_beside_the_hub_token(hub, deploy, monkeypatch):
+    monkeypatch.setenv("CONVERSATION_API_KEY", "open-sesame")
+    ran = deploy("--mode", "server", "--image", "example/bot:1", "--secret", "CONVERSATION_API_KEY")
+    assert ran.status == 0
+    assert [seen.path for seen in hub.seen if seen.headers["X-API-Key"] == "open-sesame"] == ["/bot"]
+    assert '-H "X-API-Key: $CONVERSATION_API_KEY"' in ran.out
+    assert "open-sesame" not in ran.out + ran.err
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
