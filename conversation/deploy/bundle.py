@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
-from conversation import care
+from conversation import care, textfiles
 from conversation.deploy import card, folder, weights
 from conversation.deploy.check import check_settings
 from conversation.errors import InputError
@@ -30,7 +30,7 @@ class Bundle:
 
 def write_bundle(target: Path, settings: Settings, kind: Weights = "hub", force: bool = False) -> Bundle:
     """The bundle is made beside `target` and then moved, so a failure leaves an earlier one whole."""
-    target = target.expanduser().resolve()
+    target = textfiles.expanded(str(target)).resolve()
     if target.is_relative_to(_PACKAGE):
         raise InputError(f"{target} is inside the package that a bundle copies: give another folder.")
     try:
@@ -59,7 +59,7 @@ def _fill(staged: Path, settings: Settings, kind: Weights) -> Bundle:
     (staged / "README.md").write_text(card.readme(_top_file("model_card.md"), files, base), encoding="utf-8")
     notes = []
     if "license" not in base:
-        notes.append("The model states no licence, so README.md has none: add it before you publish.")
+        notes.append("The model's licence was not found, so README.md has none: add it before you publish.")
     if "revision" in values and any(key.startswith("extra_gated") for key in base):
         notes.append("The model is gated: deploy with `--secret HF_TOKEN`, or bundle with `--weights copy`.")
     if settings.api_key:
@@ -77,13 +77,13 @@ def _add_model(staged: Path, files: ModelFiles, kind: Weights) -> dict[str, Any]
 
 def _add_personas(staged: Path, settings: Settings) -> dict[str, Any]:
     values = {}
-    listed = Path(settings.persona_dir).expanduser().iterdir() if settings.persona_dir else ()
+    listed = textfiles.expanded(settings.persona_dir).iterdir() if settings.persona_dir else ()
     many = [file for file in listed if is_persona_file(file)]
     for file in many:
         _copy(file, staged / "personas")
     if settings.persona_dir:
         values["persona_dir"] = "personas" if many else None  # a repo can't hold an empty folder
-    if (file := Path(settings.persona).expanduser()).is_file():
+    if textfiles.is_file(file := textfiles.expanded(settings.persona)):
         home = "personas" if any(file.samefile(other) for other in many) else "persona"
         _copy(file, staged / home)
         values["persona"] = f"{home}/{file.name.lstrip('.')}"
@@ -91,7 +91,7 @@ def _add_personas(staged: Path, settings: Settings) -> dict[str, Any]:
 
 
 def _add_encoder(staged: Path, settings: Settings, kind: Weights) -> dict[str, Any]:
-    local = bool(settings.care_model) and Path(str(settings.care_model)).expanduser().is_dir()
+    local = settings.care_model and textfiles.is_folder(textfiles.expanded(settings.care_model))
     if settings.care == "on" and (local or kind != "hub"):
         care.copy_encoder(staged / "care_model", settings.care_model)
         return {"care_model": "care_model"}

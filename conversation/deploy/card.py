@@ -30,6 +30,6 @@ def readme(template: Path, files: ModelFiles, base: dict[str, Any]) -> str:
         card.data["license_link"] = f"{page}/blob/{files.commit}/{link}" if files.commit else f"model/{link}"
     model = f"[{files.name}]({page}) at `{files.commit}`" if files.commit else "the model in `model/`"
     licence = base.get("license_name") or base.get("license")
-    terms = f"under its licence, `{licence}`" if licence else "which states no licence"
+    terms = f"under its licence, `{licence}`" if licence else "whose licence was not found"
     card.text = f"{card.text.rstrip()}\n\n## This bundle\n\nIt runs {model}, {terms}.\n"
     return card.content

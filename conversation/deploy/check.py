@@ -9,10 +9,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from conversation import textfiles
 from conversation.care.referral import referrals_for
 from conversation.chat import Chat
 from conversation.deploy import folder, requirements
-from conversation.errors import InputError
+from conversation.errors import InputError, ModelError
+from conversation.model.files import find_model
+from conversation.model.spec import UnsupportedModelError, spec_from_config
 from conversation.settings import SETTINGS_FILE, Settings, bundled_settings
 
 _PROBE = Path(__file__).with_name("probe.py")
@@ -34,9 +37,9 @@ def inspect_bundle(bundle: Path) -> Settings:
     requirements.refuse_changes_to_image(requirements.read_requirements(bundle / "requirements.txt"))
     settings = bundled_settings(bundle)
     for name in ("model", "care_model", "persona", "persona_dir"):
-        path = Path(getattr(settings, name) or bundle).expanduser().resolve()
-        found = path.is_file() if name == "persona" else path.is_dir()
-        if found and not path.is_relative_to(bundle.resolve()):
+        path = textfiles.expanded(getattr(settings, name) or str(bundle))
+        found = textfiles.is_file(path) if name == "persona" else textfiles.is_folder(path)
+        if found and not path.resolve().is_relative_to(bundle.resolve()):
             raise InputError(
                 f"`{name}` in {SETTINGS_FILE} is outside the bundle, where the endpoint won't find it: "
                 "copy it in, and give its relative path."
@@ -51,6 +54,15 @@ def check_settings(settings: Settings) -> None:
     chat = Chat(settings.model_copy(update={"care": "off"}), load_engine=False)
     for problem in chat.personas.problems.values():
         raise InputError(problem)
+    if settings.engine == "fused":
+        _check_fused(settings)
+
+
+def _check_fused(settings: Settings) -> None:
+    try:
+        spec_from_config(find_model(settings.model, settings.revision, settings.trust_remote_code).config)
+    except UnsupportedModelError as reason:
+        raise ModelError(f"`engine` is fused, but {reason}: set it to auto.") from None
 
 
 def try_bundle(bundle: Path) -> Trial:

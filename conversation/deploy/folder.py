@@ -30,7 +30,7 @@ def files_in(folder: Path) -> dict[str, Path]:
 def read_manifest(folder: Path) -> dict[str, str]:
     """The hash of each file as `bundle` wrote it."""
     file = folder / MANIFEST
-    if not file.is_file():
+    if not textfiles.is_file(file):
         raise InputError(f"{folder} is not a bundle: write one with `conversation bundle`.")
     manifest = textfiles.parse_json(textfiles.decode(textfiles.read_bytes(file, MIB), str(file)), str(file))
     if isinstance(manifest, dict):

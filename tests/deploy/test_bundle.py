@@ -164,3 +164,9 @@ def test_copied_weights_bring_the_encoder_of_care(model, tmp_path):
     assert written_settings(tmp_path)["care_model"] == "care_model"
     payload = {"inputs": "Hello", "parameters": {"dry_run": True}}
     assert EndpointHandler(tmp_path, care="on")(payload)[0]["warnings"] == []
+
+
+def test_an_engine_that_could_never_start_is_refused(tmp_path):
+    settings = load_settings(tiny_model(tmp_path / "model", "gpt2"), engine="fused")
+    with pytest.raises(ModelError, match="set it to auto"):
+        write_bundle(tmp_path / "bundle", settings)
