@@ -48,7 +48,7 @@ def read_turns(paths: Sequence[Path], limits: Limits) -> list[Turn]:
     """From saved chats, and from folders of them."""
     turns = []
     for path in paths:
-        for file in sorted(path.glob("*.json")) if path.is_dir() else [path]:
+        for file in sorted(path.glob("*.json")) if textfiles.is_folder(path) else [path]:
             chat = read_chat(file, limits).messages
             turns += [Turn(str(file), n, chat) for n, message in enumerate(chat, 1) if message.role == "user"]
     if not turns:
@@ -57,17 +57,20 @@ def read_turns(paths: Sequence[Path], limits: Limits) -> list[Turn]:
 
 
 def changed(settings: Settings, changes: Sequence[str]) -> Settings:
-    """Each change is `setting=value`, a folder with settings of its own, or a persona."""
+    """Each change is `setting=value`, a folder with settings of its own, or a persona, in any order."""
+    update = {}
     for change in changes:
         name, equals, value = change.partition("=")
-        if (Path(change) / SETTINGS_FILE).is_file():
+        path = textfiles.expanded(change)
+        if textfiles.is_file(path / SETTINGS_FILE):
             settings = load_settings(change)
-            continue
-        update = {textfiles.plain_key(name): value.strip()} if equals else {"persona": change}
-        if "model" in update:
-            update["revision"] = ""  # a commit of the other model
-        settings = load_settings("", **dict(settings) | update)
-    return settings
+        elif equals and not textfiles.is_file(path):
+            update[textfiles.plain_key(name)] = value.strip()
+        else:
+            update["persona"] = change
+    if "model" in update:
+        update.setdefault("revision", "")  # or it would be a commit of the other model
+    return load_settings("", **dict(settings) | update)
 
 
 def answers(chat: Chat, turns: Sequence[Turn]) -> Iterator[Answer]:

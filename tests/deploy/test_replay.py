@@ -2,7 +2,9 @@ import json
 
 import pytest
 
+from conversation.deploy.replay import changed
 from conversation.saved_chats import SavedChat, write_chat
+from conversation.settings import load_settings
 from conversation.types import Message
 
 
@@ -46,3 +48,19 @@ def test_a_wrong_change_is_refused(command, model, chats, change, cause):
 
 def test_nothing_to_replay(command, model, tmp_path):
     assert "no user's message" in command("replay", tmp_path, "--model", model, "--against", "none").error
+
+
+def test_no_change_is_lost_to_a_later_one(model, bundle, tmp_path):
+    (persona := tmp_path / "tone=warm.txt").write_text("You are Ada.")
+    changes = ["revision=v2", str(persona), "history_tokens=7", str(bundle), "model=other/model"]
+    other = changed(load_settings(model), changes)
+    assert (other.model, other.revision) == ("other/model", "v2")
+    assert (other.persona, other.history_tokens) == (str(persona), 7)
+    assert changed(other, ["model=third/model"]).revision is None
+
+
+@pytest.mark.parametrize("path", ["long" * 80, "~nobody-here/x"])
+def test_a_path_that_cannot_exist_is_one_sentence(command, model, chats, path):
+    assert "can't be read" in command("replay", path, "--model", model, "--against", "none").error
+    assert "`persona`" in command("replay", chats, "--model", model, "--against", path).error
+    assert "is not a bundle" in command("check", path).error
