@@ -159,6 +159,7 @@ def _checked_url(url: str) -> str:
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        usable = usable and (parts.path + parts.query).isascii()
     except ValueError:
         usable = False
     if not usable or "@" in parts.netloc:

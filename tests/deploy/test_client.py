@@ -138,7 +138,14 @@ def test_the_hub_token_goes_only_to_endpoints(bot, monkeypatch):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["localhost:8080"], ["file:///x"], ["http://a:secret@b"], ["http://a:x"], ["http://a", "secret\nx"]],
+    [
+        ["localhost:8080"],
+        ["file:///x"],
+        ["http://a:secret@b"],
+        ["http://a:x"],
+        ["http://a/secreté"],
+        ["http://a", "secret\nx"],
+    ],
 )
 def test_a_wrong_url_or_token_is_refused_unquoted(arguments):
     with pytest.raises(InputError) as refused:
