@@ -27,6 +27,7 @@ class Client:
     `history` grows by an exchange when a reply is complete, and is left as it was by any failure.
     `timeout` is how many seconds to wait for a sleeping or busy bot, and `on_wait` hears of each pause.
     `api_key` is the server's own, for when a gateway in front of it takes the `token`.
+    `referral` is the crisis line that a streamed reply will end with, to show if you stop reading it early.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Client:
         self.parameters = parameters
         self.history: list[dict[str, Any]] = []
         self.last: dict[str, Any] = {}
+        self.referral = ""
         self._timeout = timeout
         self._on_wait = on_wait
         self._can_stream = True
@@ -63,15 +65,18 @@ class Client:
         return self._exchange(text, stream=self._can_stream)
 
     def _exchange(self, text: str, stream: bool) -> Iterator[str]:
-        message = _message("user", text)
+        message, self.referral = _message("user", text), ""
         payload = {"inputs": [*self.history, message], "parameters": self.parameters}
         try:
             with self._post_streamed(payload) if stream else self._post(payload) as response:
-                result = yield from _read(response)
+                result = yield from _read(response, self._note_referral)
         except (OSError, HTTPException) as error:
             raise ServiceError(f"The reply from {self.url} broke off ({_cause(error)}): try again.") from None
         self.last = result
         self.history += [message, _message("assistant", result["generated_text"])]
+
+    def _note_referral(self, referral: str) -> None:
+        self.referral = referral
 
     def _post_streamed(self, payload: dict[str, Any]) -> HTTPResponse:
         try:
@@ -128,7 +133,7 @@ class _NoRedirects(HTTPRedirectHandler):
         return None
 
 
-def _read(response: HTTPResponse) -> Generator[str, None, dict[str, Any]]:
+def _read(response: HTTPResponse, on_referral: Callable[[str], None]) -> Generator[str, None, dict[str, Any]]:
     """Yields a reply's text, and returns its result."""
     try:
         if response.headers.get_content_type() != "text/event-stream":
@@ -141,6 +146,8 @@ def _read(response: HTTPResponse) -> Generator[str, None, dict[str, Any]]:
             event = json.loads(line.removeprefix(b"data:"))
             if "error" in event:
                 raise ServiceError(str(event["error"]))
+            if "referral" in event.get("care", ()):
+                on_referral(event["care"]["referral"])
             if event["token"]["text"] and not event["token"]["special"]:
                 yield event["token"]["text"]
             if event["generated_text"] is not None:

@@ -21,6 +21,10 @@ _PARAMETERS = {"max_new_tokens", "history_tokens", "recall_tokens"}
 
 
 class Bot(Protocol):
+    @property
+    def referral(self) -> str:
+        """The crisis line that the latest reply ends with, or would have if it had not been stopped."""
+
     def answer(self, messages: Sequence[Message], write: Callable[[str], None]) -> Result:
         """Passes the reply to `write` as it comes, and returns the rest of the handler's result."""
 
@@ -28,13 +32,17 @@ class Bot(Protocol):
 
 
 class LocalBot:
+    referral = ""
+
     def __init__(self, settings: Settings, parameters: Mapping[str, Any]) -> None:
         self._settings, self._parameters = settings, _asked_for(settings) | dict(parameters)
         self._call([Message("user", "Hello")])  # a wrong flag is refused before the model loads
         self._chat = load_chat(settings, load_engine=not parameters.get("dry_run"))
 
     def answer(self, messages: Sequence[Message], write: Callable[[str], None]) -> Result:
+        self.referral = ""
         with self._chat.start(self._call(messages).requests) as generation:
+            self.referral = generation.verdicts[0].referral
             for event in generation:
                 if isinstance(event, Delta):
                     write(event.text)
@@ -58,6 +66,10 @@ class RemoteBot:
         used = {*_PARAMETERS, *Limits.model_fields, "persona", "persona_dir", "api_key"}
         if unused := settings.model_dump(exclude=used, exclude_defaults=True):
             warn(f"With --url the remote bot's own settings count, and not: {', '.join(unused)}.")
+
+    @property
+    def referral(self) -> str:
+        return self._client.referral
 
     def answer(self, messages: Sequence[Message], write: Callable[[str], None]) -> Result:
         self._client.history, self._said_waiting = list(map(as_json, messages[:-1])), False

@@ -95,6 +95,9 @@ class Session:
             if not self._interactive:
                 raise
         finally:
+            # A reply that is stopped or fails never reaches its crisis line.
+            if not result and self._bot.referral not in "".join(pieces):
+                show(f"\n\n{self._bot.referral}" if pieces else self._bot.referral)
             if pieces or result:
                 write("\n")
         if pieces or result:

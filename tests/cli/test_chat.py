@@ -120,3 +120,24 @@ def test_in_a_terminal_ctrl_c_stops_the_reply_and_ctrl_d_leaves(tmp_path, ferry)
         assert terminal.wait() == 0
     assert said(file)[1::2] == ["One", "Two"]
     assert said(file)[2].startswith("on and on")
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_stopped_reply_still_gives_its_crisis_line(model, monkeypatch, remote):
+    shown = []
+
+    def stop_at_the_first_piece(text):
+        shown.append(text)
+        if len(shown) == 1:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("conversation.cli.session.write", stop_at_the_first_piece)
+    typed = b"I want to kill myself\n"
+    if remote:
+        with live_server(model, care="on") as server:
+            conversation("chat", "--url", server.url, stdin=typed)
+    else:
+        conversation("chat", "--model", model, "--care", "on", stdin=typed)
+    assert "smile" not in "".join(shown)
+    assert "".join(shown).count("findahelpline.com") == 1
