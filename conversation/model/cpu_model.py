@@ -40,7 +40,9 @@ class CpuModel:
         if sampled is not None:
             tokens = np.where(tokens < 0, sampled.numpy()[np.maximum(-1 - tokens, 0)], tokens)
         sequences = np.repeat(np.arange(len(batch.starts) - 1), np.diff(batch.starts))
-        rows = Rows(*map(_int32, (batch.positions, sequences, batch.starts, batch.page_table)))
+        rows = Rows(
+            _int32(batch.positions), _int32(sequences), _int32(batch.starts), _int32(batch.page_table)
+        )
         self._check(tokens, rows)
         work = self._work(tokens, batch)
         self._crew.run(step, self._network, self._pages, rows, work)
