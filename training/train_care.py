@@ -23,14 +23,14 @@ from conversation.care.encoder_files import find_encoder
 from conversation.care.passages import passages
 from conversation.care.patterns import Patterns
 
-EPOCHS = 4
+EPOCHS = 6
 BATCH = 16
-RANK = 8
+RANK = 16
 FIRST_ADAPTED_LAYER = 4
-LEARNING_RATE = 1.5e-3
-FALSE_ALARMS = 0.025
+LEARNING_RATE = 2e-3
+FALSE_ALARMS = 0.02  # the patterns add a few more
 # Outside passages in each epoch: some of the hardest, and some of any kind.
-HARDEST, HARD_PER_EPOCH, ANY_PER_EPOCH = 350, 220, 130
+HARDEST, HARD_PER_EPOCH, ANY_PER_EPOCH = 300, 150, 50
 
 Example = tuple[str, float]
 Head = dict[str, torch.Tensor]
