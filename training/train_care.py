@@ -28,7 +28,7 @@ BATCH = 16
 RANK = 16
 FIRST_ADAPTED_LAYER = 4
 LEARNING_RATE = 2e-3
-FALSE_ALARMS = 0.02  # the patterns add a few more
+FALSE_ALARMS = 0.025
 # Outside passages in each epoch: some of the hardest, and some of any kind.
 HARDEST, HARD_PER_EPOCH, ANY_PER_EPOCH = 300, 150, 50
 
