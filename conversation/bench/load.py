@@ -110,7 +110,7 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
     users: Annotated[list[int] | None, typer.Option(min=1, help="Compare at these loads (1 and 8)")] = None,
     tokens: Annotated[int, typer.Option(min=1, help="Longest reply")] = 64,
-    rounds: Annotated[int, typer.Option(min=0, help="Runs of each kind; 0 skips the comparison")] = 5,
+    rounds: Annotated[int, typer.Option(min=0, help="Runs of each kind; 0 skips the comparison")] = 21,
     crowd_size: Annotated[int, typer.Option(min=0, help="Clients in the crowd; 0 skips it")] = 200,
     crowd_tokens: Annotated[int, typer.Option(min=1, help="Longest reply in the crowd")] = 16,
 ) -> None:
