@@ -25,7 +25,7 @@ def fetch_papers(files: ModelFiles, patterns: list[str]) -> None:
     """Adds a Hub model's card or licence to its folder. Offline, we make do with what is there."""
     if files.commit:
         with suppress(ModelError):
-            download(files.name, files.commit, patterns)
+            download(files.name, files.commit, patterns, show_progress=False)
 
 
 def copy(files: ModelFiles, into: Path) -> None:
