@@ -8,6 +8,8 @@ from typing import Any, Literal
 Role = Literal["system", "user", "assistant"]
 FinishReason = Literal["eos_token", "stop_sequence", "length"]
 
+LOWEST_LOGPROB = -9999.0  # JSON has no -Infinity, and this is what OpenAI sends for it
+
 
 @dataclass(frozen=True, slots=True)
 class Message:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
+from conversation import textfiles
 from conversation.errors import ModelError
 
 ENCODER = "intfloat/e5-small-v2"
@@ -15,7 +16,7 @@ _FILES = ("config.json", "tokenizer.json", "model.safetensors")
 def find_encoder(model: str | None) -> Path:
     """The folder that holds the encoder. Once it is cached, the pinned one needs no network."""
     name = model or ENCODER
-    folder = Path(name).expanduser()
+    folder = textfiles.expanded(name)
     if not folder.is_dir():
         revision = _REVISION if name == ENCODER else None
         try:

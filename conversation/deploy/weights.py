@@ -42,8 +42,6 @@ def copy_int8(files: ModelFiles, into: Path) -> None:
     try:
         spec = spec_from_config(files.config)
         paths = files.fetch_weights()
-        if paths[0].suffix != ".safetensors":
-            raise UnsupportedModelError("its weights are not safetensors")
         checkpoint = CheckpointWeights(paths, spec, torch.device("cpu"))
     except UnsupportedModelError as reason:
         raise ModelError(f"{files.name} can't be saved in 8-bit ({reason}): use `--weights copy`.") from None

@@ -2,13 +2,13 @@
 
 from conversation.engine.drafts import StepCost
 from conversation.engine.interface import EngineOptions
-from conversation.engine.pages import PagePool, pages_for
+from conversation.engine.pages import PagePool
 from conversation.engine.runner import Runner
 from conversation.engine.scheduler import Policy, Scheduler
 from conversation.engine.sizing import Capacity, plan_capacity
 from conversation.engine.thread import ThreadedEngine
 from conversation.errors import ModelError
-from conversation.kernels.operands import PAGE_TOKENS
+from conversation.kernels.operands import PAGE_TOKENS, pages_for
 from conversation.model.device import dtype_name
 from conversation.model.interface import FusedModel
 from conversation.types import EngineInfo

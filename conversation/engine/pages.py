@@ -8,10 +8,6 @@ from hashlib import sha256
 from conversation.kernels.operands import PAGE_TOKENS
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
-
-
 def extend_keys(keys: list[bytes], tokens: list[int], salt: str) -> None:
     """Adds a key for each full page that has none. A key stands for the salt and every token up to there."""
     for start in range(len(keys) * PAGE_TOKENS, len(tokens) - PAGE_TOKENS + 1, PAGE_TOKENS):

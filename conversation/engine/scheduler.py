@@ -4,9 +4,9 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from conversation.engine.drafts import Drafter, StepCost, choose_drafts
-from conversation.engine.pages import PagePool, extend_keys, pages_for
+from conversation.engine.pages import PagePool, extend_keys
 from conversation.engine.sequence import Sequence
-from conversation.kernels.operands import PAGE_TOKENS
+from conversation.kernels.operands import PAGE_TOKENS, pages_for
 
 _MOST_DRAFTING = 8  # sequences; a larger batch has no idle arithmetic to spend on guesses
 

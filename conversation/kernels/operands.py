@@ -12,6 +12,10 @@ NO_WINDOW = 1 << 30  # longer than any sequence, and within the kernels' 32 bits
 Ints = NDArray[np.int32]
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 @dataclass(frozen=True)
 class Linear:
     """`x @ (weight * scale[:, None]).T + bias`. Weights with no scale are in the compute type."""

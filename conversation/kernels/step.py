@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from conversation.kernels.operands import PAGE_TOKENS, Batch, Ints, Linear
+from conversation.kernels.operands import PAGE_TOKENS, Batch, Ints, Linear, pages_for
 
 # Capturable kernels may read `Step.spans` only in steps larger than this, which no graph holds.
 MOST_GRAPH_TOKENS = 256
@@ -108,7 +108,7 @@ def unpack(buffer: Tensor, layout: Layout, batch: Batch) -> Step:
     width, starts = _used_pages(batch).shape[1], batch.starts.tolist()
     lengths = (batch.positions[batch.starts[1:] - 1] + 1).tolist()
     spans = tuple(
-        Span(slice(starts[s], starts[s + 1]), length, slice(s * width, s * width - (-length // PAGE_TOKENS)))
+        Span(slice(starts[s], starts[s + 1]), length, slice(s * width, s * width + pages_for(length)))
         for s, length in enumerate(lengths)
     )
     return Step(

@@ -17,6 +17,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils.tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer
 
+from conversation import textfiles
 from conversation.errors import ModelError, cause_of
 
 Progress = Callable[[int, int], None]
@@ -84,7 +85,7 @@ class _SilentBar(tqdm):
 
 
 def find_model(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelFiles:
-    local = Path(name).expanduser()
+    local = textfiles.expanded(name)
     folder = local if local.is_dir() else download(name, revision, DESCRIPTIONS, show_progress=False)
     if not (folder / "config.json").is_file():
         raise ModelError(f"{name} has no config.json: set `model` to a transformers checkpoint.")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from conversation.errors import cause_of
-from conversation.kernels.operands import PAGE_TOKENS, Batch
+from conversation.kernels.operands import PAGE_TOKENS, Batch, pages_for
 from conversation.kernels.step import MOST_GRAPH_TOKENS, Layout, Step, pack, unpack, upload
 from conversation.model.torch_model import TorchModel
 
@@ -40,7 +40,7 @@ class GraphedModel:
         self._model.allocate(pages, max_batch)
         self._layouts = _layouts(max_batch, self._model.tile_tokens)
         rows = max(layout.logit_rows for layout in self._layouts)
-        table = rows * -(-self.spec.context_length // PAGE_TOKENS)
+        table = rows * pages_for(self.spec.context_length)
         header = max(layout.offsets()[-1] for layout in self._layouts)
         self._buffer = torch.zeros(header + table, dtype=torch.int32, device=self.device)
         self._sampled = torch.zeros(max(rows, max_batch), dtype=torch.int64, device=self.device)

@@ -27,10 +27,7 @@ def load_fused(
     """The model and any warnings. Raises UnsupportedModelError where only transformers could run it."""
     spec, device = spec_from_config(files.config), pick_device()
     _check_fit(files.name, spec, device, quantize)
-    paths = files.fetch_weights()
-    if paths[0].suffix != ".safetensors":
-        raise UnsupportedModelError("its weights are not in safetensors files")
-    weights = CheckpointWeights(paths, spec, device, quantize, progress)
+    weights = CheckpointWeights(files.fetch_weights(), spec, device, quantize, progress)
     spec = replace(spec, tied_head=weights.tied_head)
     build = partial(build_model, device=device, threads=threads)
     fault = kernel_fault(build, spec, device, quantize, weights.biased)

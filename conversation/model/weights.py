@@ -64,6 +64,8 @@ class CheckpointWeights:
         return all(torch.equal(one.weight.float(), other.weight.float()) for one, other in pairs)
 
     def _index(self, path: Path) -> None:
+        if path.suffix != ".safetensors":
+            raise UnsupportedModelError("its weights are not in safetensors files")
         try:
             with safe_open(path, "pt") as file:
                 shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118

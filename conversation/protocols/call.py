@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 
 from conversation.errors import InputError
 from conversation.protocols.fields import Fields
-from conversation.types import Event, Reply, Request, TokenInfo, Usage
+from conversation.types import LOWEST_LOGPROB, Event, Reply, Request, TokenInfo, Usage
 
 FailureKind = Literal[
     "input",
@@ -30,7 +30,6 @@ STATUSES: dict[FailureKind, int] = {
     "fault": 500,
     "unavailable": 503,
 }
-_LEAST_LOGPROB = -9999.0  # JSON has no -Infinity, and this is what OpenAI sends for it
 
 
 @dataclass(frozen=True)
@@ -94,4 +93,4 @@ def total_usage(requests: Sequence[Request], replies: Sequence[Reply]) -> Usage:
 
 
 def finite_logprob(token: TokenInfo) -> float:
-    return max(_LEAST_LOGPROB, token.logprob or 0.0)
+    return max(LOWEST_LOGPROB, token.logprob or 0.0)

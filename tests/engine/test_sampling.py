@@ -10,9 +10,9 @@ import transformers
 from conversation.engine.interface import Job
 from conversation.engine.sampling.device import DevicePicks
 from conversation.engine.sampling.host import HostPicks
-from conversation.engine.sampling.rows import LOWEST_LOGPROB, draw
+from conversation.engine.sampling.rows import draw
 from conversation.engine.sequence import Sequence
-from conversation.types import EngineInfo, Sampling
+from conversation.types import LOWEST_LOGPROB, EngineInfo, Sampling
 
 VOCABULARY = 3000
 INFO = EngineInfo("fused", "none", "float32", "cpu", 4096, VOCABULARY, 1, 0)

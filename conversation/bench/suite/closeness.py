@@ -13,9 +13,8 @@ from conversation.bench.suite.probe import load_in_floats
 from conversation.bench.suite.report import OURS, Measure
 from conversation.bench.suite.session import Session
 from conversation.engine.hf.load import load_model
-from conversation.engine.pages import pages_for
 from conversation.errors import InputError
-from conversation.kernels.operands import Batch
+from conversation.kernels.operands import Batch, pages_for
 from conversation.model.files import ModelFiles
 from conversation.model.load import load_fused
 from conversation.model.spec import UnsupportedModelError

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from conversation.engine.sampling.rows import LOWEST_LOGPROB, Offsets, Pick, Row
-from conversation.types import Sampling
+from conversation.engine.sampling.rows import Offsets, Pick, Row
+from conversation.types import LOWEST_LOGPROB, Sampling
 
 _UNFILTERED = Sampling(temperature=1.0)
 _FIXED_POINT = 2.0**40

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from conversation.engine.sampling.rows import LOWEST_LOGPROB, Pick, Row
-from conversation.types import Sampling
+from conversation.engine.sampling.rows import Pick, Row
+from conversation.types import LOWEST_LOGPROB, Sampling
 
 Floats = NDArray[np.float32]
 

@@ -9,8 +9,6 @@ from torch import Tensor
 
 from conversation.types import Sampling
 
-LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-
 _MASK = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
 
