@@ -55,11 +55,13 @@ class Recorder:
         self._graph = None
 
     def _abandon(self) -> None:
-        """torch stops half way through ending a spoiled capture, and its allocator would assert later."""
-        graph, self._graph = self._graph, None
+        """torch gives up on ending a spoiled capture, and its allocator and generator stay in it."""
+        graph, self._graph, index = self._graph, None, self._device.index or 0
         with suppress(RuntimeError):
             if graph is not None:
                 graph.capture_end()
         for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):  # newer, older
             with suppress(RuntimeError, AttributeError):
-                getattr(torch._C, name)(self._device.index or 0, self._pool)
+                getattr(torch._C, name)(index, self._pool)
+        generator = torch.cuda.default_generators[index]
+        generator.graphsafe_set_state(generator.clone_state())  # a clone is in no capture

@@ -1,4 +1,6 @@
 import dataclasses
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, suppress
 from unittest import mock
 
@@ -176,15 +178,21 @@ def test_a_large_model_that_reads_slowly_draws_a_warning(read, step, share):
     )
 
 
-@pytest.mark.gpu
-def test_a_spoiled_capture_leaves_the_allocator_sound():
+def spoil_a_capture_and_go_on():
     values = torch.ones(4, device="cuda")
     with pytest.raises(RuntimeError):
         graphs.Recorder(values.device).record(lambda: (values * 2).sum().item())
     with suppress(RuntimeError):  # CUDA reports the spoiled capture once more
         values.sum().item()
     torch.cuda.empty_cache()
-    assert (values + torch.rand_like(values)).sum().item() > 4
+    return (values + torch.rand_like(values)).sum().item()
+
+
+@pytest.mark.gpu
+def test_a_spoiled_capture_leaves_the_allocator_and_the_generator_sound():
+    # In a process of its own, so that what it leaves behind can't fail a later test.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        assert 4 < process.submit(spoil_a_capture_and_go_on).result() < 8
 
 
 @pytest.mark.gpu
@@ -232,8 +240,11 @@ def test_steps_queued_with_no_sync_equal_the_reference(caplog, name, quantize, k
         results = [graphed.forward(*call).clone() for call in calls]
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    for batch, logits in zip(batches, results, strict=True):
-        assert relative_error(logits, plain.forward(batch)) < 0.03
+    errors = {
+        str(counts): (relative_error(logits, plain.forward(batch)), f"norm {logits.norm():.3g}")
+        for counts, batch, logits in zip(steps, batches, results, strict=True)
+    }
+    assert max(errors.values())[0] < 0.03, "\n".join(map(str, errors.items()))
 
 
 @pytest.mark.gpu
