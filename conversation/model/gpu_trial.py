@@ -45,10 +45,11 @@ class Case:
 
 
 def trial_steps() -> Steps:
-    """Two prompts that are too long for a graph, and a batch for each layout that has one."""
+    """Two prompts that are too long for a graph, and a batch for each layout that has one, or two."""
     layouts = Layouts(MOST_GRAPH_TOKENS, 1)
     long = [(600,), (2, MOST_GRAPH_TOKENS + 1)]
     prompts = [(layout.tokens - 2, 1) for layout in layouts.prompts]
+    prompts += [(layout.tokens // 2, layout.tokens // 4) for layout in layouts.prompts]
     return [*long, *prompts, *((1,) * layout.tokens for layout in layouts.decodes)]
 
 

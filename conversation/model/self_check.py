@@ -70,7 +70,9 @@ def logits_of(model: FusedModel, steps: Steps) -> Tensor:
         batch = Batch(
             tokens, positions.astype(np.int32), starts, pages[: len(counts)], starts[1:] - 1, states
         )
-        logits.append(model.forward(batch, sampled)[[0, len(counts) // 2, -1]])
+        rows = model.forward(batch, sampled)
+        # A list of indices would wait for the device, and so hide a race between steps.
+        logits.append(torch.stack([rows[0], rows[len(counts) // 2], rows[-1]]))
         lengths[: len(counts)] += counts
     return torch.cat(logits)
 
