@@ -79,12 +79,17 @@ def _run(case: Case, trials: Sequence[Sequence[str]], deadline: float) -> tuple[
             reason = f"its process ended with status {process.returncode}"
         except subprocess.TimeoutExpired as hang:
             output, reason = hang.stdout or b"", _TIMED_OUT
-            with suppress(psutil.NoSuchProcess):
-                for each in (*process.children(recursive=True), process):
-                    each.kill()
+            kill_with_children(process)
     # Libraries print too.
     verdicts = [json.loads(line)["fault"] for line in output.splitlines() if line.startswith(b'{"fault"')]
     return verdicts.count(None), next(filter(None, verdicts), reason)
+
+
+def kill_with_children(process: psutil.Process) -> None:
+    with suppress(psutil.NoSuchProcess):
+        for each in (*process.children(recursive=True), process):
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
 
 
 def _cache_file(case: Case, device: torch.device) -> Path:

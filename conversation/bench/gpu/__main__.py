@@ -5,38 +5,31 @@ Each stage has a process and a file of its own, so one that fails or runs out of
 
 import argparse
 import os
-import subprocess
 import sys
 import time
 from pathlib import Path
 
+import psutil
 import torch
+
+from conversation.model.gpu_check import kill_with_children
 
 # Each stage's most seconds. Together they stay under ten minutes.
 STAGES = {"tests": 150, "steps": 120, "benchmark": 170, "sweep": 150}
 
 
 def run_stage(stage: str, folder: Path, toy: bool) -> bool:
-    if stage == "tests":
-        # Other test files import packages that a bare machine lacks.
-        files = [
-            str(file) for file in sorted(Path("tests").rglob("*.py")) if b"mark.gpu" in file.read_bytes()
-        ]
-        chosen = [*files, "-m", "gpu", *(["-k", "exactly"] if toy else [])]
-        command = ["pytest", "-q", f"--junitxml={folder / 'tests.xml'}", *chosen]
-    else:
-        command = [f"{__package__}.{stage}", str(folder / f"{stage}.json"), *(["--toy"] if toy else [])]
+    command = [f"{__package__}.{stage}", str(folder / f"{stage}.json"), *(["--toy"] if toy else [])]
     interpreter = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
     environment = os.environ | interpreter | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     print(f"== {stage}", flush=True)
     start = time.perf_counter()
-    try:
-        status = subprocess.run(
-            [sys.executable, "-m", *command], env=environment, timeout=STAGES[stage]
-        ).returncode
-        ending = "failed" if status else "ended"
-    except subprocess.TimeoutExpired:
-        ending = "was stopped"
+    with psutil.Popen([sys.executable, "-m", *command], env=environment) as process:
+        try:
+            ending = "failed" if process.wait(STAGES[stage]) else "ended"
+        except psutil.TimeoutExpired:
+            ending = "was stopped"
+            kill_with_children(process)  # or they would share the GPU with the next stage
     print(f"== {stage} {ending} after {time.perf_counter() - start:.0f} s", flush=True)
     return ending == "ended"
 
