@@ -25,7 +25,7 @@ class EngineOptions:
     threads: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # a frozen one takes three times as long to make
 class Token:
     id: int
     logprob: float | None = None

@@ -8,7 +8,9 @@ So the host works while the device does, and yet penalties and grammars know eve
 """
 
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 from torch import Tensor
@@ -16,9 +18,9 @@ from torch import Tensor
 from conversation.engine import faults, sampling
 from conversation.engine.interface import EngineStats
 from conversation.engine.sampling.rows import GREEDY, Pick, Picks, Row
-from conversation.engine.scheduler import Chunk, Scheduler
+from conversation.engine.scheduler import Chunk, Entry, Scheduler
 from conversation.engine.sequence import Sequence
-from conversation.kernels.operands import NO_STATE, Batch, States
+from conversation.kernels.operands import NO_STATE, Batch, Ints, States
 from conversation.kernels.reference import Draw
 from conversation.model.interface import FusedModel
 
@@ -86,7 +88,7 @@ class Runner:
         self._sample(logits, chunks)
 
     def _sample(self, logits: Tensor, chunks: list[Chunk]) -> None:
-        rows = [row for chunk in chunks for row in _rows(chunk)]
+        rows = _rows(chunks)
         try:
             self._in_flight = _Step(chunks, sampling.pick(logits, rows, self._sampler))
         except Exception as error:
@@ -105,30 +107,34 @@ class Runner:
         step, self._in_flight = self._in_flight, None
         if step is None:
             return
-        picks, row = step.picks.wait(), 0
+        picks = iter(step.picks.wait())
         for chunk in step.chunks:
-            self._hand_out(chunk, picks[row : row + 1 + len(chunk.draft)])
-            row += 1 + len(chunk.draft)
+            self._hand_out(chunk, picks)
         self._scheduler.drop_finished()
 
-    def _hand_out(self, chunk: Chunk, picks: list[Pick]) -> None:
+    def _hand_out(self, chunk: Chunk, picks: Iterator[Pick]) -> None:
+        """Takes as many of the picks as the chunk has rows."""
         entry, sequence = chunk.entry, chunk.entry.sequence
         entry.awaited_row = None
         if not chunk.samples:
-            if sequence.vet(picks[0]):
+            if sequence.vet(next(picks)):
                 self._scheduler.publish(entry, chunk.stop)
             return
-        sequence.accept(picks[0])
-        # The pick after a drafted token counts only if that token is the one that was picked before it.
-        for guess, pick in zip(chunk.draft, picks[1:], strict=True):
-            if sequence.done or guess != sequence.tokens[-1]:
-                break
-            sequence.accept(pick)
-            entry.computed += 1
-            self._accepted += 1
-        self._drafted += len(chunk.draft)
+        sequence.accept(next(picks))
+        if chunk.draft:
+            self._check_draft(entry, chunk.draft, list(islice(picks, len(chunk.draft))))
         if not sequence.failed:
             self._scheduler.publish(entry, len(sequence.tokens) - 1)
+
+    def _check_draft(self, entry: Entry, draft: tuple[int, ...], picks: list[Pick]) -> None:
+        """The pick after a drafted token counts only if that token is the one that was picked before it."""
+        for guess, pick in zip(draft, picks, strict=True):
+            if entry.sequence.done or guess != entry.sequence.tokens[-1]:
+                break
+            entry.sequence.accept(pick)
+            entry.computed += 1
+            self._accepted += 1
+        self._drafted += len(draft)
 
     def _recover(self, error: Exception, chunks: list[Chunk]) -> None:
         """Nothing has been counted as computed, so a step that ran out of memory is planned again, halved."""
@@ -143,10 +149,15 @@ class Runner:
         faults.recover_device()
 
 
-def _rows(chunk: Chunk) -> list[Row]:
-    if not chunk.samples:
-        return [GREEDY]  # only to see that the logits are numbers
-    return [chunk.entry.sequence.row(chunk.draft[:ahead]) for ahead in range(len(chunk.draft) + 1)]
+def _rows(chunks: list[Chunk]) -> list[Row]:
+    rows = []
+    for chunk in chunks:
+        sequence = chunk.entry.sequence
+        # In the middle of a prompt, a row is picked only to see that the logits are numbers.
+        rows.append(sequence.row() if chunk.samples else GREEDY)
+        if chunk.draft:
+            rows += [sequence.row(chunk.draft[: ahead + 1]) for ahead in range(len(chunk.draft))]
+    return rows
 
 
 def pack(chunks: list[Chunk]) -> Batch:
@@ -154,26 +165,34 @@ def pack(chunks: list[Chunk]) -> Batch:
     positions: list[int] = []
     logit_rows: list[int] = []
     starts = [0]
-    page_table = np.zeros((len(chunks), max(len(chunk.entry.pages) for chunk in chunks)), np.int32)
-    for pages, chunk in zip(page_table, chunks, strict=True):
+    for chunk in chunks:
         entry = chunk.entry
-        tokens += entry.sequence.tokens[chunk.start : chunk.stop]
-        if entry.awaited_row is not None:
+        if entry.awaited_row is not None:  # all its other tokens are computed, and it has no draft
+            logit_rows.append(len(tokens))
             tokens.append(-1 - entry.awaited_row)
-        logit_rows += range(len(tokens) - 1, len(tokens) + len(chunk.draft))
-        tokens += chunk.draft
-        positions += range(chunk.start, chunk.stop + len(chunk.draft))
+            positions.append(chunk.start)
+        else:
+            tokens += entry.sequence.tokens[chunk.start : chunk.stop]
+            logit_rows += range(len(tokens) - 1, len(tokens) + len(chunk.draft))
+            tokens += chunk.draft
+            positions += range(chunk.start, chunk.stop + len(chunk.draft))
         starts.append(len(tokens))
-        pages[: len(entry.pages)] = entry.pages
     return Batch(
         tokens=np.array(tokens, np.int32),
         positions=np.array(positions, np.int32),
         starts=np.array(starts, np.int32),
-        page_table=page_table,
+        page_table=_page_table(chunks),
         logit_rows=np.array(logit_rows, np.int32),
         states=_states(chunks, starts) if chunks[0].entry.states else None,
         lengths=np.array([chunk.entry.length for chunk in chunks], np.int32),
     )
+
+
+def _page_table(chunks: list[Chunk]) -> Ints:
+    rows = [chunk.entry.pages.tobytes() for chunk in chunks]
+    size = max(map(len, rows))
+    table = bytearray().join([row.ljust(size, b"\0") for row in rows])
+    return np.frombuffer(table, np.int32).reshape(len(rows), -1)
 
 
 def _states(chunks: list[Chunk], starts: list[int]) -> States:

@@ -1,5 +1,6 @@
 """Decides which tokens each step runs, and which pages hold them. It knows nothing of tensors."""
 
+from array import array
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -31,7 +32,7 @@ class Entry:
 
     sequence: Sequence
     drafter: Drafter
-    pages: list[int] = field(default_factory=list)
+    pages: "array[int]" = field(default_factory=lambda: array("i"))  # as a step's table holds them
     keys: list[bytes] = field(default_factory=list)
     published: int = 0  # pages
     computed: int = 0  # tokens that are in the pages, or on their way there
@@ -45,7 +46,7 @@ class Entry:
 
     @property
     def uncomputed(self) -> int:
-        return self.length - self.computed
+        return len(self.sequence.tokens) + (self.awaited_row is not None) - self.computed
 
     @property
     def lagging(self) -> bool:
@@ -96,9 +97,13 @@ class Scheduler:
             self._admit()
         ready = [entry for entry in self.running if self._wants_more(entry)]
         ready = self._clear_the_way([entry for entry in ready if not entry.lagging] or ready)
-        decoding = [entry for entry in ready if entry.uncomputed == 1][:most_tokens]
-        chunks = [self._chunk(entry, 1) for entry in decoding]
-        if prompts := [entry for entry in ready if entry.uncomputed > 1]:
+        chunks, prompts = list[Chunk](), list[Entry]()
+        for entry in ready:
+            if (uncomputed := entry.uncomputed) > 1:
+                prompts.append(entry)
+            elif uncomputed == 1 and len(chunks) < most_tokens:
+                chunks.append(self._chunk(entry, 1, samples=True))
+        if prompts:
             budget = self.policy.shared_chunk_tokens if chunks else self.policy.chunk_tokens
             return chunks + self._prompt_chunks(prompts, min(budget, most_tokens - len(chunks)))
         if all(entry.awaited_row is None for entry in ready):
@@ -107,12 +112,16 @@ class Scheduler:
 
     def would_draft(self) -> bool:
         """Whether the tokens known so far promise a draft that is worth a wait for the next one."""
-        return all(entry.uncomputed == 1 for entry in self.running) and any(self._drafts(self.running))
+        running = self.running
+        if len(running) > _MOST_DRAFTING:
+            return False
+        return all(entry.uncomputed == 1 for entry in running) and any(self._drafts(running))
 
     def publish(self, entry: Entry, tokens: int) -> None:
         """Lets others find the pages of an entry's first tokens, now that they have given sound logits."""
-        full = min(tokens // PAGE_TOKENS, len(entry.pages))
-        if self.policy.prefix_cache and full > entry.published:
+        if tokens // PAGE_TOKENS <= entry.published or not self.policy.prefix_cache:
+            return
+        if (full := min(tokens // PAGE_TOKENS, len(entry.pages))) > entry.published:
             _extend_keys(entry)
             for index in range(entry.published, full):
                 self.pool.publish(entry.pages[index], entry.keys[index])
@@ -142,7 +151,7 @@ class Scheduler:
                     self.waiting.appendleft(self._evict(self.running[-1]))
                     self.preemptions += 1
                 if entry.pages:
-                    entry.pages += self.pool.take(1)
+                    entry.pages.extend(self.pool.take(1))
 
     def _admit(self) -> None:
         """Whoever holds the fewest seats goes first, and among equals the earliest.
@@ -184,8 +193,10 @@ class Scheduler:
     def _clear_the_way(self, ready: list[Entry]) -> list[Entry]:
         """For a lone short prompt, long prompts and those with many seats sit a step out, but never two."""
         cleared, self._cleared_the_way = self._cleared_the_way, False
+        if cleared or not self.policy.clears_the_way:
+            return ready
         starting = [entry for entry in ready if not entry.sequence.has_begun and entry.awaited_row is None]
-        if cleared or not self.policy.clears_the_way or not starting:
+        if not starting:
             return ready
         shares, short = Shares(entry.sequence for entry in self.running), self.policy.shared_chunk_tokens
         lone = [
@@ -231,17 +242,17 @@ class Scheduler:
             )
             entry.states = self.states.admit(entry.keys[: len(found)], entry.length, shared)
         self.pool.hold(found)
-        entry.pages = found + self.pool.take(pages_for(entry.length) - len(found))
+        entry.pages.extend(found + self.pool.take(pages_for(entry.length) - len(found)))
         entry.published, entry.computed = len(found), len(found) * PAGE_TOKENS
         self.running.append(entry)
         entry.sequence.start(entry.computed)
 
     def _evict(self, entry: Entry) -> Entry:
         self.running.remove(entry)
-        self.pool.release(entry.pages)
+        self.pool.release(entry.pages.tolist())
         if self.states and entry.states:
             self.states.release(entry.states)
-        entry.pages, entry.published, entry.computed, entry.states = [], 0, 0, None
+        entry.pages, entry.published, entry.computed, entry.states = array("i"), 0, 0, None
         return entry
 
     def _prompt_chunks(self, prompts: list[Entry], budget: int) -> list[Chunk]:
@@ -257,7 +268,7 @@ class Scheduler:
             shares = {
                 entry: min(share, most // max(entry.computed, 1) or 1) for entry, share in shares.items()
             }
-        return [self._chunk(entry, share) for entry, share in shares.items() if share]
+        return [self._chunk(entry, n, samples=n == entry.uncomputed) for entry, n in shares.items() if n]
 
     def _drafts(self, entries: list[Entry]) -> list[tuple[int, ...]]:
         if self.policy.draft_cost is None or not 0 < len(entries) <= _MOST_DRAFTING:
@@ -278,15 +289,15 @@ class Scheduler:
                 slots = self.states.plan_draft(chunk.entry.states, chunk.stop, len(chunk.draft))
                 chunk.draft, chunk.writes = chunk.draft[: len(slots)], chunk.writes | slots
             most_tokens -= len(chunk.draft)
-            pages += self.pool.take(max(pages_for(chunk.stop + len(chunk.draft)) - len(pages), 0))
+            pages.extend(self.pool.take(max(pages_for(chunk.stop + len(chunk.draft)) - len(pages), 0)))
 
     @staticmethod
     def _wants_more(entry: Entry) -> bool:
         """False while its last token is being sampled."""
         return entry.sequence.room > (entry.awaited_row is not None)
 
-    def _chunk(self, entry: Entry, tokens: int) -> Chunk:
-        chunk = Chunk(entry, entry.computed, entry.computed + tokens, samples=tokens == entry.uncomputed)
+    def _chunk(self, entry: Entry, tokens: int, samples: bool) -> Chunk:
+        chunk = Chunk(entry, entry.computed, entry.computed + tokens, samples)
         if self.states and entry.states:
             chunk.read, chunk.writes = self.states.plan(entry.states, chunk.start, chunk.stop)
         return chunk

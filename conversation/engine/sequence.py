@@ -67,7 +67,7 @@ class Sequence:
         if self.done:
             return GREEDY
         job, sampling = self.job, self._sampling
-        row = Row(sampling, bias=self._bias, logprobs=job.logprobs)
+        row = Row(sampling, None, self._bias, None, None, None, job.logprobs)
         if not self._greedy:
             row.draw = draw(self._seed, len(self.tokens) - self._prompt_length + len(drafted))
         if sampling.repetition_penalty != 1:
@@ -93,7 +93,7 @@ class Sequence:
         return pick.finite
 
     def accept(self, pick: Pick) -> None:
-        if not self.vet(pick) or self.done:
+        if not (pick.finite or self.vet(pick)) or self.done:
             return
         job = self.job
         # A pick that follows a draft was made before the listener spoke. Nothing has been run on it yet.

@@ -1,6 +1,7 @@
 """What a sampler is told about each row of logits, and what it answers."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -76,7 +77,7 @@ def draw(seed: int, index: int) -> float:
 
     It has no state, so neither neighbours in a batch nor rejected drafts can change a reply.
     """
-    return (_mix(_mix(seed) + (index + 1) * _GOLDEN) >> 40) / 2**24
+    return (_mix(_start(seed) + (index + 1) * _GOLDEN) >> 40) / 2**24
 
 
 def _mix(bits: int) -> int:
@@ -84,3 +85,6 @@ def _mix(bits: int) -> int:
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
     return bits ^ bits >> 31
+
+
+_start = lru_cache(1024)(_mix)
