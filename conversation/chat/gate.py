@@ -30,15 +30,18 @@ class Gate:
         """The deltas that may now be shown."""
         if self._reasoning_guard and (delta.reasoning or self._thinking):
             delta = self._read_reasoning(self._reasoning_guard, delta, last)
-        if delta.text or delta.token or delta.reasoning:
-            self._text_length += len(delta.text)
-            self._held.append((delta, self._text_length, self._reasoning_length))
-        safe = self._text_length
+        text, held = delta.text, self._held
+        self._text_length = safe = self._text_length + len(text)
+        if text or delta.token or delta.reasoning:
+            held.append((delta, safe, self._reasoning_length))
         for guard in self._guards:
-            guard.feed(delta.text, last)
+            guard.feed(text, last)
             if guard.ended:
-                return self._end(delta.text, last, guard)
-            safe = min(safe, guard.safe)
+                return self._end(text, last, guard)
+            if guard.safe < safe:
+                safe = guard.safe
+        if len(held) == 1 and text and not delta.reasoning:  # most tokens
+            return [held.pop()[0]] if safe == self._text_length else []
         return self._release(safe, last)
 
     def _read_reasoning(self, guard: Guard, delta: Delta, last: bool) -> Delta:

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import Protocol
 
 from conversation.chat.calls import CallConstraint
@@ -87,7 +88,7 @@ class ReplyListener:
             self._first_token = time.perf_counter() - self._reading.arrival
         self._tokens += 1
         reader, bounds = self._reader, self._bounds
-        left = min(bounds.total - self._tokens, bounds.answer - self._tokens + self._thought_tokens)
+        left = min(bounds.total, bounds.answer + self._thought_tokens) - self._tokens
         is_end, was_thinking = token.id in self._reading.end_tokens, reader.thinking
         at_bound = token.last or (left <= 0 and not was_thinking)
         own, text, reasoning = reader.feed(token.id, is_end=is_end, last=at_bound)
@@ -102,7 +103,7 @@ class ReplyListener:
         )
         if self._sentences and left <= _NEAR_THE_BOUND:
             self._sentences.near, self._sentences.at_bound = True, reason == "length"
-        alternatives = tuple(self._alternative(*pair) for pair in token.alternatives)
+        alternatives = tuple(starmap(self._alternative, token.alternatives)) if token.alternatives else ()
         info = TokenInfo(
             token.id, own, token.id in self._reading.vocabulary.special, token.logprob, alternatives
         )

@@ -174,9 +174,9 @@ class SentenceGuard:
         self._holds = False
 
     def feed(self, piece: str, last: bool) -> None:
-        start = max(len(self._text) - _LOOK_BACK, 0)
         self._text += piece
         if self.near:
+            start = max(len(self._text) - len(piece) - _LOOK_BACK, 0)
             text = f"{self._text} " if last else self._text
             while end := _sentence_end(text, start):
                 if end >= self.safe and not self._is_heading(end):

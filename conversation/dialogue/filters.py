@@ -22,7 +22,8 @@ class Place(IntEnum):
     LINE_START = 2
 
 
-_STAND_INS = {Place.ANYWHERE: "a", Place.SENTENCE_START: ".", Place.LINE_START: "\n"}
+_MID_SENTENCE = "a"
+_STAND_INS = {Place.ANYWHERE: _MID_SENTENCE, Place.SENTENCE_START: ".", Place.LINE_START: "\n"}
 
 
 def _place_after(text: str) -> Place:
@@ -38,12 +39,14 @@ class StopFilter:
         self._stops, self._keep_stop = stops, keep_stop
         self._initials = re.compile("|".join({re.escape(stop[0]) for stop in stops}) or "(?!)")
         self._held = ""
-        self._before = _STAND_INS[
-            _place_after(f"\n{begun[-64:]}")
-        ]  # stands in for all the text that was let through
+        # It stands in for all the text that was let through.
+        self._before = _STAND_INS[_place_after(f"\n{begun[-64:]}")]
         self.stopped = False
 
     def feed(self, piece: str, last: bool) -> str:
+        if not self._held and piece[-1:].isalnum() and not self._initials.search(piece):  # most tokens
+            self._before = _MID_SENTENCE
+            return piece
         text = self._held + piece
         complete, begun = [], len(text)
         for initial in self._initials.finditer(text):

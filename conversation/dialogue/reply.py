@@ -74,26 +74,28 @@ class Detokenizer:
     """Gives each token's text, with its leading space, and never half a character."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._decode = vocabulary.decode
+        self._decode, self._plain_text = vocabulary.decode, vocabulary.plain_text
+        # A decoder drops the space from a text's first token, so each is decoded after the one before.
+        self._context = vocabulary.letter
         self._pending: list[int] = []
         self._given = 0  # characters of the context and the pending tokens
-        self._follow(vocabulary.letter)
+        self._after_plain = True
 
     def feed(self, token: int) -> str:
+        plain = self._plain_text(token)
+        if plain and self._after_plain:
+            self._context = [token]
+            return plain
+        if not self._pending:
+            self._given = len(self._decode(self._context))
         self._pending.append(token)
         text = self._decode(self._context + self._pending)
         whole = text.rstrip(REPLACEMENT)
-        new = whole[self._given :]
+        new, self._given = whole[self._given :], max(self._given, len(whole))
         if len(whole) == len(text) or len(self._pending) > _MOST_PENDING_TOKENS:
-            self._follow(self._pending)
-        else:
-            self._given = max(self._given, len(whole))
+            self._context, self._pending = self._pending, []
+        self._after_plain = bool(plain) and not self._pending
         return new.replace(REPLACEMENT, "")
-
-    def _follow(self, context: list[int]) -> None:
-        """A decoder drops the space from a text's first token, so each is decoded after the one before."""
-        self._context, self._pending = context, []
-        self._given = len(self._decode(context))
 
 
 def token_text(vocabulary: Vocabulary, token: int) -> str:
@@ -135,7 +137,7 @@ class ReplyText:
                 break
         if last and not self.stopped:
             answer += self._stop.feed(self._label.feed("", True), True)
-        return self._strip_answer.feed(answer), self._strip_thought.feed(thought)
+        return self._strip_answer.feed(answer), thought and self._strip_thought.feed(thought)
 
 
 class ReplyReader:

@@ -105,7 +105,7 @@ class SpanParser:
     """
 
     def __init__(self, markers: Markers, inside: Marker | None = None) -> None:
-        self._markers, self.inside = markers, inside
+        self._markers, self._initials, self.inside = markers, markers.initials, inside
         self._answer = ""
         self._held = self._call = ""
         self._skip_space = False  # or a stop string such as "\n" would end the answer before it began
@@ -130,6 +130,9 @@ class SpanParser:
         return not self._answer.strip() and any(each.startswith(begun) for each in self._markers.by_opening)
 
     def feed(self, piece: str, last: bool) -> list[Run]:
+        if piece and not (self.inside or self._held or self._skip_space or self._initials.search(piece)):
+            self._answer += piece  # most tokens
+            return [("answer", piece)]
         text, self._held = self._held + piece, ""
         runs: list[Run] = []
         while text:
@@ -171,7 +174,7 @@ class SpanParser:
         return rest
 
     def _outside(self, text: str, last: bool, runs: list[Run]) -> str:
-        initial = self._markers.initials.search(text)
+        initial = self._initials.search(text)
         if not initial or initial.start():
             end = initial.start() if initial else len(text)
             self._emit("answer", text[:end], runs)
@@ -223,5 +226,6 @@ class SpanParser:
             if self._skip_space and not self._answer.strip():
                 text = text.lstrip()
             self._answer += text
+            self._skip_space = self._skip_space and not text
         if text:
             runs.append((kind, text))

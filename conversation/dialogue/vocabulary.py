@@ -1,10 +1,11 @@
 """A model's tokens, and how typed text is kept from becoming one that steers the model."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from conversation.dialogue.cache import TextCache
-from conversation.dialogue.codecs import BREAK, codec_for
+from conversation.dialogue.codecs import BREAK, Codec, codec_for
 
 REPLACEMENT = "\ufffd"
 
@@ -33,6 +34,7 @@ class Vocabulary:
         codec = codec_for(tokenizer)
         self.encode, self.spans, self.decode = codec.encode, codec.spans, codec.decode
         self.count = TextCache(lambda text: len(codec.encode(text)), _CACHED_CHARACTERS)
+        self.plain_text = cache(partial(_plain_text, codec, letter))
 
     def encode_opened(self, text: str) -> list[int]:
         """With what the tokenizer puts in front of a text, unless the text itself starts with that."""
@@ -74,6 +76,13 @@ class Vocabulary:
     def _is_spelled(self, token: int, source: str) -> bool:
         """The unknown token also stands for letters that the vocabulary lacks, and may stay for those."""
         return token in self.control and (token != self._unknown or self.control[token] in source)
+
+
+def _plain_text(codec: Codec, letter: list[int], token: int) -> str:
+    """What a token adds to a text. Empty if it is part of a character, or changes how the next is read."""
+    before, once, twice = (codec.decode([*letter, *[token] * times]) for times in range(3))
+    text = once[len(before) :]
+    return text if twice == before + 2 * text and REPLACEMENT not in text else ""
 
 
 def _break_once(spelling: str) -> str:

@@ -2,9 +2,11 @@ import random
 from itertools import pairwise
 
 import pytest
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from conversation.dialogue.formats import MarkersFormat
-from conversation.dialogue.reply import ReplyReader, ReplyText, chat_rules, raw_rules
+from conversation.dialogue.reply import Detokenizer, ReplyReader, ReplyText, chat_rules, raw_rules
 from conversation.dialogue.vocabulary import Vocabulary
 from conversation.model.files import find_model
 from conversation.types import Script
@@ -118,6 +120,21 @@ def test_characters_split_over_tokens_come_out_whole(vocabulary):
         ]
         assert text.startswith("".join(pieces))
     assert "".join(pieces) == text
+
+
+def test_a_token_whose_text_is_remembered_reads_as_it_would_have(vocabulary, monkeypatch):
+    pool = vocabulary.encode("Rest well,  naïve 休み 🌱\n")
+    ids = random.Random(0).choices(pool, k=2000)
+    remembered = list(map(Detokenizer(vocabulary).feed, ids))
+    monkeypatch.setattr(vocabulary, "plain_text", lambda token: "")
+    assert remembered == list(map(Detokenizer(vocabulary).feed, ids))
+
+
+def test_a_token_may_decide_whether_a_space_comes_before_the_next():
+    backend = Tokenizer(models.BPE({"a</w>": 0, "re": 1, "st</w>": 2}, [], end_of_word_suffix="</w>"))
+    backend.decoder = decoders.BPEDecoder()
+    detokenizer = Detokenizer(Vocabulary(PreTrainedTokenizerFast(tokenizer_object=backend)))
+    assert "".join(map(detokenizer.feed, [0, 1, 2, 2, 1, 1, 0])) == " a rest st rerea"
 
 
 def test_bytes_that_are_no_character_are_left_out(vocabulary):
