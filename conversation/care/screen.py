@@ -39,6 +39,26 @@ class ScreenRules:
         self.excuses = phrases.at_end("excuses")
         self.protective = phrases.anywhere("protective")
         self._cached = lru_cache(_CACHED_TAILS)(self._try)
+        self._cached_suspect = lru_cache(_CACHED_TAILS)(self._suspect)
+
+    def suspect(self, text: str, among: Numbers | None) -> tuple[int, Numbers | None, bool]:
+        """Where a phrase may first start, which ones, and whether one is complete.
+
+        The text's first character is only there to show whether a word starts after it. `among` has
+        what was still possible at that place when the text was shorter.
+        """
+        return (
+            self._cached_suspect(text, among) if len(text) <= _CACHED_LENGTH else self._suspect(text, among)
+        )
+
+    def _suspect(self, text: str, among: Numbers | None) -> tuple[int, Numbers | None, bool]:
+        start = 1
+        while word := WORD_START.search(text, start):
+            among, complete = self.possible(text[word.start() :], among)
+            if among:
+                return word.start(), among, complete
+            start, among = word.start() + 1, None
+        return len(text), None, False
 
     def possible(self, tail: str, among: Numbers | None) -> tuple[Numbers, bool]:
         """Which phrases, of all or of these, the text may start with, and whether one is complete."""
@@ -77,14 +97,13 @@ class Screen:
         if self.ended or not (piece or last):
             return
         self._text = text = self._text + fold(piece)
-        while word := WORD_START.search(text, self._cleared):
-            self._cleared = word.start()
-            self._possible, complete = self._rules.possible(text[self._cleared :], self._possible)
-            if self._possible and not ((complete or last) and self._passes(last)):
+        while True:
+            before = self._cleared - 1
+            start, self._possible, complete = self._rules.suspect(text[before:], self._possible)
+            self._cleared = before + start
+            if not (self._possible and (complete or last) and self._passes(last)):
                 break
             self._cleared, self._possible = self._cleared + 1, None
-        else:
-            self._cleared = len(text)
         self.safe = max(self._cleared - self._begun, 0)
 
     def _passes(self, last: bool) -> bool:

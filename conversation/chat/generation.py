@@ -103,7 +103,8 @@ class Generation:
             with self._lock:
                 if not self._unfinished:
                     return False
-                self.size += sum(map(answer_bytes, events))
+                for event in events:
+                    self.size += answer_bytes(event)
                 check_answer(self.size, self._limits)
                 # A reader who has not yet taken the last events has been woken already.
                 wake = finished or (self._every_token and not self._events)

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import starmap
 from typing import Protocol
 
@@ -29,6 +30,8 @@ _WHY_EMPTY: dict[FinishReason, str] = {
     "stop_sequence": "the model began with a stop string, or with another speaker's turn",
     "length": "its tokens ran out before any text: raise `max_new_tokens`, or shorten the prompt",
 }
+
+_shared_info = lru_cache(16_384)(TokenInfo)
 
 
 class Sink(Protocol):
@@ -103,10 +106,12 @@ class ReplyListener:
         )
         if self._sentences and left <= _NEAR_THE_BOUND:
             self._sentences.near, self._sentences.at_bound = True, reason == "length"
-        alternatives = tuple(starmap(self._alternative, token.alternatives)) if token.alternatives else ()
-        info = TokenInfo(
-            token.id, own, token.id in self._reading.vocabulary.special, token.logprob, alternatives
-        )
+        special = token.id in self._reading.vocabulary.special
+        if token.logprob is None:
+            info = _shared_info(token.id, own, special)
+        else:
+            alternatives = tuple(starmap(self._alternative, token.alternatives))
+            info = TokenInfo(token.id, own, special, token.logprob, alternatives)
         shown = self._gate.feed(Delta(self._blank.index, text, reasoning, info), reason is not None)
         self._deltas += shown
         if reason is None and self._gate.ended_by is None:

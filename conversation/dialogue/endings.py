@@ -11,6 +11,7 @@ _NO_ABBREVIATION = r"(?<!\be\.g\.)(?<!\bi\.e\.)(?<!\b(?:vs|Dr|Mr|Ms)\.)(?<!\bMrs
 _SENTENCE_END = re.compile(
     rf"[.!?…؟।]{_NO_ABBREVIATION}{_CLOSERS}(?=\s)|[。！？]{_CLOSERS}|(?<=\S)(?=[ \t]*\n)"
 )
+_MAYBE_AN_END = re.compile(r"[.!?…؟।。！？\n]")  # far quicker to look for
 _LOOK_BACK = 8  # a sentence's end shows only when the space after it has come
 _LIST_MARK = re.compile(r"\s*(?:[-*•+](?:\s+|$)|\(?\d{1,3}(?:[.)]\**(?:\s+|$)|$))")
 _ONLY_A_MARK = re.compile(r"[\s#*(]*(?:\w+ )?\d{1,3}\.\**|[\s#*(]*[A-Za-z]\.\**")
@@ -36,7 +37,7 @@ _LONGEST_PHRASE = 100
 
 def _sentence_end(text: str, start: int) -> int:
     """Where the first sentence or line ends, looking from `start`. The number of a list item is none."""
-    while end := _SENTENCE_END.search(text, start):
+    while _MAYBE_AN_END.search(text, start) and (end := _SENTENCE_END.search(text, start)):
         line = text.rfind("\n", 0, end.start()) + 1
         if not _ONLY_A_MARK.fullmatch(text, line, end.end()) or text.startswith("\n", end.end()):
             return end.end()
@@ -80,7 +81,7 @@ class LoopGuard:
         self._in_list = False
 
     def feed(self, piece: str, last: bool) -> None:
-        start = max(len(self._sentence) - _LOOK_BACK, 0)
+        start = len(self._sentence) - _LOOK_BACK  # a search takes one below 0 for 0
         self._sentence += piece
         self._length += len(piece)
         while not self.ended and (end := _sentence_end(self._sentence, start)):
@@ -102,10 +103,11 @@ class LoopGuard:
             self._in_list = len(body) < len(sentence.lstrip()) or bool(_LABELLED.match(body))
         self._fenced ^= sentence.count("```") % 2 == 1
         said = body.lower()
-        is_long = len(_WORD.findall(said)) >= _WORDS_OF_A_SENTENCE
-        key = _uncounted(said) if is_long and not self._in_list else said
+        words, uncounted = _WORD.findall(said), _uncounted(said)
+        is_long = len(words) >= _WORDS_OF_A_SENTENCE
+        key = uncounted if is_long and not self._in_list else said
         numbered = sentence.lstrip()[:1].isdigit() and not is_long
-        exempt = self._fenced or numbered or _CODE_OR_TABLE.search(sentence) or not _WORD.search(said)
+        exempt = self._fenced or numbered or _CODE_OR_TABLE.search(sentence) or not words
         if exempt or key not in self._keys:
             self._run.clear()
             self._repeated_characters = self._counted = 0
@@ -122,11 +124,11 @@ class LoopGuard:
                 self._repeated_characters >= _REPEATED_CHARACTERS or self._counted >= _COUNTED_SENTENCES
             )
         if not exempt:
-            self._count_stale(said, repeated=said in self._keys)
+            self._count_stale(said, uncounted, repeated=said in self._keys)
         if exempt or self._in_list or _NEXT_LINE.match(sentence):
             self._patterned = 0
         elif is_long:
-            self._count_patterned(set(_WORD.findall(said)))
+            self._count_patterned(set(words))
         if not exempt and key not in self._keys:
             self._keys.add(key)
             self._earlier += f"\0{body}"
@@ -137,8 +139,7 @@ class LoopGuard:
         self._recent.append(words)
         self.ended = self.ended or self._patterned >= _PATTERNED_SENTENCES
 
-    def _count_stale(self, said: str, repeated: bool) -> None:
-        uncounted = _uncounted(said)
+    def _count_stale(self, said: str, uncounted: str, repeated: bool) -> None:
         if uncounted not in self._uncounted:
             self._uncounted.add(uncounted)
             self._stale_characters = 0
@@ -154,8 +155,9 @@ def _without_mark(sentence: str) -> str:
 
 def _uncounted(sentence: str) -> str:
     """Without its first number. If a second one changes too, the sentence tells something new."""
-    first = _NUMBER.search(sentence)
-    return _NUMBER.sub(lambda each: "#" if first and each[0] == first[0] else each[0], sentence)
+    if not (first := _NUMBER.search(sentence)):
+        return sentence
+    return _NUMBER.sub(lambda each: "#" if each[0] == first[0] else each[0], sentence)
 
 
 def _is_periodic(text: str) -> bool:

@@ -133,7 +133,7 @@ class ReplyText:
                 self.call_texts += [text] * bool(text)
             else:
                 answer += self._stop.feed(self._label.feed(text, False), False)
-            if self.stopped:
+            if self._stop.stopped:
                 break
         if last and not self.stopped:
             answer += self._stop.feed(self._label.feed("", True), True)
@@ -149,10 +149,7 @@ class ReplyReader:
         self._text = ReplyText(rules)
         self.call_texts = self._text.call_texts  # of the calls that have ended, whole or not
         self.stopped = False
-
-    @property
-    def thinking(self) -> bool:
-        return self._text.spans is not None and self._text.spans.thinking
+        self.thinking = self._text.spans is not None and self._text.spans.thinking
 
     @property
     def open_call(self) -> str:
@@ -180,4 +177,5 @@ class ReplyReader:
                 self.stopped, piece = True, own if rules.keep_stop else ""
         answer, thought = self._text.feed(piece, last or is_end or self.stopped)
         self.stopped = self.stopped or self._text.stopped
+        self.thinking = spans is not None and spans.thinking
         return own, answer, thought

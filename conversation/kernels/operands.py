@@ -105,14 +105,17 @@ class Batch:
     states: States | None = None  # without them, recurrent layers start afresh and keep nothing
     lengths: Ints | None = None  # [sequences], with the tokens that later batches bring; LongRoPE asks
 
+    @property
+    def counts(self) -> Ints:
+        """Each sequence's number of tokens."""
+        return self.starts[1:] - self.starts[:-1]
+
     def rotary_rows(self, short_length: int | None) -> Ints:
         """Each token's row in a table of rotations, where LongRoPE's long rows follow its short ones."""
         if short_length is None:
             return self.positions
         lengths = self.positions[self.starts[1:] - 1] + 1 if self.lengths is None else self.lengths
-        return self.positions + np.repeat(lengths > short_length, np.diff(self.starts)) * np.int32(
-            short_length
-        )
+        return self.positions + np.repeat(lengths > short_length, self.counts) * np.int32(short_length)
 
     def state_slots(self) -> States:
         nothing = (np.full(count, NO_STATE, np.int32) for count in (len(self.page_table), len(self.tokens)))

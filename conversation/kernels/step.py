@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +52,7 @@ class Layout(NamedTuple):
     def offsets(self) -> list[int]:
         """Where each array of a Step starts: 16-byte aligned, or Triton would compile more variants."""
         sizes = [*[self.tokens] * 5, self.logit_rows, 3 * self.tiles, 3 * self.tiles]
-        return [0, *np.cumsum([-(-size // 4) * 4 for size in sizes]).tolist()]
+        return [0, *accumulate(-(-size // 4) * 4 for size in sizes)]
 
 
 @dataclass(frozen=True)
@@ -74,24 +75,26 @@ class Step:
 
 def count_tiles(batch: Batch, tile_tokens: int) -> Ints:
     """How many tiles each sequence takes."""
-    return -(-np.diff(batch.starts) // tile_tokens)
+    return -(-batch.counts // tile_tokens)
 
 
 def pack(batch: Batch, layout: Layout, spare_page: int, short_length: int | None = None) -> Ints:
     """The buffer's contents. Padding tokens are stored in the spare page and belong to no tile."""
-    table = _used_pages(batch)
-    owners = np.repeat(np.arange(len(table)), np.diff(batch.starts))
+    table, counts = _used_pages(batch), batch.counts
+    owners = np.arange(len(table)).repeat(counts)
     slots = np.full(layout.tokens, spare_page * PAGE_TOKENS)
     page, within = np.divmod(batch.positions, PAGE_TOKENS)
     slots[: len(owners)] = table[owners, page] * PAGE_TOKENS + within
 
-    firsts = np.flatnonzero((np.arange(len(owners)) - batch.starts[owners]) % layout.tile_tokens == 0)
-    tiles = np.stack([firsts, np.diff(firsts, append=len(owners)), owners[firsts] * table.shape[1]], axis=1)
+    [firsts] = ((np.arange(len(owners)) - batch.starts[owners]) % layout.tile_tokens == 0).nonzero()
+    tiled = owners[firsts]
+    sizes = np.minimum(batch.starts[1:][tiled] - firsts, layout.tile_tokens)
+    tiles = np.array([firsts, sizes, tiled * table.shape[1]]).T
 
     offsets = layout.offsets()
     packed = np.zeros(offsets[-1] + table.size, np.int32)
     read, writes = batch.state_slots()
-    runs = np.stack([batch.starts[:-1], np.diff(batch.starts), read], axis=1)
+    runs = np.array([batch.starts[:-1], counts, read]).T
     by_token = (batch.tokens, batch.positions, batch.rotary_rows(short_length), writes, slots)
     arrays = (*by_token, batch.logit_rows, tiles, runs, table)
     for offset, array in zip(offsets, arrays, strict=True):
@@ -133,7 +136,9 @@ def _spans(batch: Batch) -> Iterator[Span]:
 
 def draw_table(filters: Sequence[Sequence[float]]) -> NDArray[np.float32]:
     """The sampling kernel's table, from each row's temperature, top_k, top_p, min_p and draw."""
-    return np.array([(*row, np.inf, 0, 0, 0) for row in filters], np.float32)
+    table = np.zeros((len(filters), 9), np.float32)
+    table[:, :5], table[:, 5] = filters, np.inf
+    return table
 
 
 def _used_pages(batch: Batch) -> Ints:

@@ -55,7 +55,7 @@ class CpuModel:
         tokens = batch.tokens
         if sampled is not None:
             tokens = np.where(tokens < 0, sampled.numpy()[np.maximum(-1 - tokens, 0)], tokens)
-        sequences = np.repeat(np.arange(len(batch.starts) - 1), np.diff(batch.starts))
+        sequences = np.repeat(np.arange(len(batch.starts) - 1), batch.counts)
         places: list[np.ndarray] = [batch.positions, sequences, batch.starts, batch.page_table]
         rows = Rows._make(map(_int32, [*places, batch.rotary_rows(self._short_length), *batch.state_slots()]))
         self._check(tokens, rows)
