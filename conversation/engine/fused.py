@@ -17,7 +17,7 @@ from conversation.types import EngineInfo
 # A draft keeps the host from working ahead, so a GPU stands still for about this long.
 _HOST_TURN_SECONDS = 0.0005
 _UNGRAPHED_GPU_COST = StepCost({2: 1.2, 16: 1.35}, drafting=0.15)
-_CPU_INT8_COST = StepCost({2: 1.1, 4: 1.35, 5: 1.8, 8: 2.5, 16: 4.8})  # the kernels take four rows at a time
+_CPU_INT8_COST = StepCost({2: 1.1, 4: 1.35, 5: 1.6, 8: 2.1, 16: 3.7})  # the kernels take four rows at a time
 _CPU_FP32_COST = StepCost({2: 2.0, 3: 2.6, 16: 3.2})
 
 

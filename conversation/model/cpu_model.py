@@ -34,7 +34,8 @@ class CpuModel:
         self._projected_width = BLOCK + max(self._gains.size, *(each.first.scale.size for each in unfused))
         self._mixed_width = BLOCK + padded(max(each.width for each in unfused), BLOCK)
         self._inner_width = max(each.width for each in self._blocks)
-        self._head_width = max(max(each.heads.width, each.delta.key_width * STRIP) for each in unfused)
+        widest = max(max(each.heads.width, each.delta.key_width * STRIP) for each in unfused)
+        self._scratch = scratch_for(threads, widest)
         self.allocate(1, 1)
 
     def allocate(self, pages: int, max_batch: int, states: int = 0) -> Profile:
@@ -94,9 +95,7 @@ class CpuModel:
             mixed=aligned((count, self._mixed_width)),
             rounded=Rounded.empty(count, self.spec.width),
             gated=Rounded.empty(count, self._inner_width),
-            scratch=scratch_for(
-                self._crew.threads, batch.page_table.shape[1] * PAGE_TOKENS, self._head_width
-            ),
+            scratch=self._scratch,
             logits=aligned((len(batch.logit_rows), self._head.scale.size)),
         )
 

@@ -1,12 +1,14 @@
 """Each CPU kernel against numpy, on this processor's instructions and on the others that it can run."""
 
 import os
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
+from numba import njit
 
 from conversation.kernels.cpu.attention import attend, scratch_for
 from conversation.kernels.cpu.buffers import BLOCK, Heads, Pages, Rows, padded
@@ -71,7 +73,7 @@ def multiplied(x, matrix):
     x = np.pad(x, [(0, 0), (0, -x.shape[1] % BLOCK)]).astype(np.float32)
     rounded, gated = Rounded.empty(*x.shape), Rounded.empty(len(x), outputs // 2)
     out = np.ones((len(x), outputs), np.float32)
-    Crew(2).run(_multiply, x, rows, matrix, scratch_for(2, 0, 0), rounded, gated, out)
+    Crew(2).run(_multiply, x, rows, matrix, scratch_for(2, 0), rounded, gated, out)
     weight = matrix.rows(np.arange(outputs, dtype=np.int32))
     return restored(rounded, len(x)), weight, out, restored(gated, len(x))
 
@@ -128,6 +130,21 @@ def test_what_is_not_finite_spoils_its_own_row_or_output_and_zeros_stay_zeros(ba
     assert out[0, 0] == out[2, 4] == 1
 
 
+@pytest.mark.skipif(not target_has("avx2"), reason="narrower vectors are always aligned")
+def test_the_matmul_spills_no_vector_across_cache_lines():
+    matrix, scratch = matrix_of(np.ones((128, 64))), scratch_for(1, 0)
+
+    @njit(nogil=True, _nrt=False)  # an entry point that is loaded from disk shows no assembly
+    def alone(member, x, matrix, scratch, rows):
+        multiply(member, x, matrix, scratch, scratch, rows, False)
+
+    Crew(1).run(alone, Rounded.empty(1, 64), matrix, scratch[0], np.zeros(0, np.int32))
+    [assembly] = alone.inspect_asm().values()
+    functions = [each for each in assembly.split(".Lfunc_end") if re.search("vpmaddubsw|vpdpbusd", each)]
+    assert functions
+    assert all(re.search(r"andq\s+\$-64, %rsp", each) for each in functions)
+
+
 def attention_in_numpy(qkv, heads):
     count, half = len(qkv), heads.width // 2
     q, k, v = np.split(qkv.reshape(count, -1, heads.width), [heads.queries, heads.queries + heads.keys], 1)
@@ -145,16 +162,23 @@ def attention_in_numpy(qkv, heads):
     return np.einsum("hqk,khd->qhd", weights / weights.sum(2, keepdims=True), v).reshape(count, -1)
 
 
+def whole_steps(values):
+    """Values that the cache holds with no loss."""
+    step = np.abs(values).max(1, keepdims=True) / 127
+    values, blocks = np.round(values / step) * step, values.shape[1] // BLOCK * BLOCK
+    return np.hstack([rotated(values[:, :blocks]) / 8, values[:, blocks:]]) if blocks else values
+
+
 def attended(qkv, heads, steps):
     count = len(qkv)
     pages = Pages.empty(pages_for(count), heads.keys, heads.width)
     table = np.random.default_rng(0).permutation(pages_for(count))[None]
-    pages.scales[:] = np.nan  # as a spoiled sequence leaves them
+    pages.words[:] = np.nan  # as a spoiled sequence leaves them
     out = np.zeros((count, heads.queries * heads.width), np.float32)
     for at in np.split(np.arange(count), np.cumsum(steps)[:-1]):
         parts = at, 0 * at, [0, len(at)], table, at, [-1], 0 * at - 1
         rows = Rows(*(np.array(part, np.int32) for part in parts))
-        scratch = scratch_for(2, padded(count), heads.width)
+        scratch = scratch_for(2, heads.width)
         scratch[:] = np.nan
         own = np.pad(qkv[at].astype(np.float32), [(0, 0), (0, BLOCK)], constant_values=np.nan)
         Crew(2).run(_attend, own, rows, heads, pages, scratch, out[at[0] :][: len(at)])
@@ -171,6 +195,7 @@ def attended(qkv, heads, steps):
         (1, 1, 2, 1, False, [17, 1]),
         (1, 1, 32, NO_WINDOW, False, [700, 1]),
         (3, 1, 16, 150, False, [127, 3, 146, 2, 1, 30]),
+        (18, 9, 16, 200, False, [290, 1, 3, 1]),
     ],
 )
 def test_attention_equals_numpy_and_no_bit_depends_on_the_steps(queries, keys, width, window, normed, steps):
@@ -181,7 +206,9 @@ def test_attention_equals_numpy_and_no_bit_depends_on_the_steps(queries, keys, w
     heads = Heads(
         queries, keys, width, window, 1.5 / width**0.5, 1e-6, width // 2, True, False, gains, rotations
     )
-    qkv = random.normal(size=(count, (queries + 2 * keys) * width))
+    qkv = random.normal(size=(count, queries + 2 * keys, width))
+    qkv[:, -keys:] = whole_steps(qkv[:, -keys:].reshape(-1, width)).reshape(count, keys, width)
+    qkv = qkv.reshape(count, -1)
     out = attended(qkv, heads, steps)
     assert distance(out, attention_in_numpy(qkv, heads)) < 2e-3  # a fifth of what the next rounding costs
     assert np.array_equal(out, attended(qkv, heads, [count]))
@@ -189,29 +216,66 @@ def test_attention_equals_numpy_and_no_bit_depends_on_the_steps(queries, keys, w
 
 @pytest.mark.parametrize("head", [np.ones(64), -np.eye(64)[3], np.zeros(64)])
 def test_heads_that_are_all_alike_overflow_no_sum(head):
-    unturned = np.tile(np.float32([1, 0, 1]), (300, 1))
-    heads = Heads(1, 1, 64, NO_WINDOW, 1 / 8, 1e-6, 32, True, rotations=unturned)
     qkv = np.tile(30 * head, (300, 3))
     qkv[0, 64:] *= -1  # a key and a value that must get no weight
-    assert attended(qkv, heads, [300])[1:] == pytest.approx(qkv[1:, 128:], rel=5e-3)
+    assert attended(qkv, one_head(300), [300])[1:] == pytest.approx(qkv[1:, 128:], rel=5e-3, abs=1e-4)
+
+
+def one_head(count, width=64, window=NO_WINDOW):
+    unturned = np.tile(np.float32([1] * (width // 2) + [0] * (width // 2) + [1]), (count, 1))
+    return Heads(1, 1, width, window, 1 / 8, 1e-6, width // 2, True, rotations=unturned)
+
+
+def test_an_outlier_costs_a_values_other_dimensions_little():
+    qkv = np.random.default_rng(0).normal(size=(20, 3 * 64))
+    qkv[:, -1] = 100
+    # Each token sees itself alone. Unrotated, a step would be 100 / 127, and the error 23%.
+    assert distance(attended(qkv, one_head(20, window=1), [20])[:, :-1], qkv[:, 128:-1]) < 0.06
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("column", [20 + 3, 40 + 3], ids=["key", "value"])
+def test_what_is_not_finite_spoils_just_the_queries_that_see_it(column, bad):
+    qkv = np.random.default_rng(0).normal(size=(300, 3 * 20))
+    qkv[120, column] = bad
+    spoiled = ~np.isfinite(attended(qkv, one_head(300, 20, window=150), [300])).all(1)
+    assert np.flatnonzero(spoiled).tolist() == list(range(120, 270))
+
+
+@pytest.mark.parametrize("rising", [True, False])
+def test_scores_that_differ_greatly_between_pages_lose_nothing(rising):
+    qkv = np.random.default_rng(0).normal(size=(400, 3 * 64))
+    qkv[:, 0], qkv[:, 64] = 8, np.linspace(-1, 1, 400) * (80 if rising else -80)
+    qkv[:, 128:] = whole_steps(qkv[:, 128:])
+    heads = one_head(400)
+    assert distance(attended(qkv, heads, [399, 1]), attention_in_numpy(qkv, heads)) < 0.01
 
 
 AGAIN = """
 import sys, pytest
-from conversation.kernels.cpu.dots import DOT
-assert DOT.name == sys.argv[1], DOT.name
+from conversation.kernels.cpu import dots
+if sys.argv[1] == "AVX-512's tiles":  # in portable arithmetic
+    dots.DOT = dots.DOT._replace(name=sys.argv[1], lanes=16, rows=8, outputs=32, queries=8)
+    dots.TILE_ROWS, dots.TILE_QUERIES, dots.PANEL_OUTPUTS = 8, 8, 32
+assert dots.DOT.name == sys.argv[1], dots.DOT.name
 sys.exit(pytest.main([sys.argv[2], "-k", "not other_processors"]))
 """
 
 
 @pytest.mark.parametrize(
     ("name", "features"),
-    [("portable", []), ("AVX2", ["avx2", "fma"]), ("AVX-VNNI", ["avx2", "fma", "avxvnni"])],
+    [
+        ("portable", []),
+        pytest.param("AVX-512's tiles", [], marks=pytest.mark.compiles),
+        ("AVX2", ["avx2", "fma"]),
+        ("AVX-VNNI", ["avx2", "fma", "avxvnni"]),
+    ],
 )
-def test_other_processors_pass_the_same_tests(pytestconfig, name, features):
+def test_other_processors_pass_the_same_tests(pytestconfig, tmp_path, name, features):
     if name == DOT.name or not all(map(target_has, features)):
         pytest.skip("This processor has just these instructions, or lacks them.")
     environment = {
+        "NUMBA_CACHE_DIR": str(tmp_path),
         "NUMBA_CPU_NAME": "generic",
         "NUMBA_CPU_FEATURES": ",".join(f"+{each}" for each in features),
     }

@@ -56,7 +56,7 @@ def test_the_delta_rule_equals_torch_among_stale_nan(key_heads, heads, key_width
         rows = Rows(
             batch.positions, batch.positions, batch.starts, batch.page_table, batch.positions, *batch.states
         )
-        out, scratch = among_nan(x[:, :0], width + BLOCK), scratch_for(2, 0, key_width * STRIP)
+        out, scratch = among_nan(x[:, :0], width + BLOCK), scratch_for(2, key_width * STRIP)
         Crew(2).run(_run, among_nan(x, x.shape[1] + BLOCK), rows, convolution, delta, scratch, out)
         gates = torch.nn.functional.silu(x[:, channels : channels + width])
         assert relative_error(torch.from_numpy(out[:, :width]) * gates, expected) < 1e-4

@@ -24,7 +24,7 @@ ODD = llama_shape(
     2, width=70, mlp_width=601, heads=6, kv_heads=2, head_width=22, vocab_size=99, context_length=400
 )
 # What rounding everything to 8 bits does to a row. The kernels' own tests hold each part closer.
-USUAL_ROUNDING, WORST_ROUNDING = 0.055, 0.15
+USUAL_ROUNDING, WORST_ROUNDING = 0.06, 0.15
 STEPS = ([67, 17, 0], [20, 1, 2], [1, 1, 1], [3, 0, 0], [1, 0, 0])
 
 

@@ -1,7 +1,8 @@
 """Attention over the paged cache, in int16. A page's 16 tokens are one vector, and queries share each read.
 
-Queries, keys and values are scaled to a norm that fits an int16, and the weights of a few pages to such a
-sum. So no int32 overflows, and a query's result is the same in any tile.
+The context is taken a few pages at a time, with a running softmax. Queries and keys are scaled to a norm
+that fits an int16, and the weights of those pages to such a sum. So no int32 overflows, and a query's
+result is the same in any tile.
 """
 
 from typing import Any, NamedTuple
@@ -11,13 +12,15 @@ import numpy as np
 from conversation.kernels.cpu.buffers import (
     BLOCK,
     INT16_MAX,
+    KEYS_AT,
+    VALUE_SCALES_AT,
     Float32s,
     Heads,
     Pages,
     Rows,
     aligned,
     padded,
-    shelf_of,
+    values_at,
 )
 from conversation.kernels.cpu.compiling import inlined, kernel
 from conversation.kernels.cpu.crew import Member, begin_in, claim, claimed
@@ -37,18 +40,17 @@ from conversation.kernels.cpu.lanes import (
     total,
 )
 from conversation.kernels.cpu.rounding import TINY
-from conversation.kernels.cpu.rowwise import exp2, int16_scale
-from conversation.kernels.cpu.slabs import multiply_slabs
+from conversation.kernels.cpu.rowwise import exp2, int16_scale, spread
+from conversation.kernels.cpu.slabs import GROUP_PAGES, multiply_keys, multiply_values
 from conversation.kernels.operands import PAGE_TOKENS, Ints
 
-_TILES_PER_TASK = 8
-# Pages may lie scattered, and then the processor can't guess the next one.
-_PAGES_AHEAD = 2
-_SHARING_PAGES = 8  # whose weights have one scale
-# Rows of the scratch. All but the scales are vectors as [slab or page, query]; the first two are int16.
-_QUERIES, _WEIGHTS, _SCORES, _SUMS, _RESULTS, _NOTES, _SCALES = range(7)
+_MOST_TILES = 8  # of a task
+# Weights under 2**-50 count for nothing, and smaller ones would slow down as denormals.
+_LEAST_POWER = -50.0
+# Rows of the scratch, of vectors as [slab, page or note, query]. The first two are int16.
+_QUERIES, _WEIGHTS, _SCORES, _SUMS, _RESULTS, _NOTES = range(6)
 # The vectors in a query's notes.
-_POSITION, _FACTOR, _TOP, _TOTAL, _STEP = range(5)
+_POSITION, _FACTOR, _TOP, _FADE, _TOTAL, _STEP, _NOTE_COUNT = range(7)
 
 
 class _Tile(NamedTuple):
@@ -58,18 +60,25 @@ class _Tile(NamedTuple):
     head: int
     first_query: int
     queries: int
-    table: Ints
     first_page: int
     end_page: int
-    cached_head: int  # counted over all layers
+    slab: int  # its first in the scratch, which holds a whole task's tiles
+    note: int  # likewise
 
 
-def scratch_for(threads: int, tokens: int, head_width: int) -> Float32s:
-    """A matrix for each thread, enough for any stage. `tokens` is the reach of the page table."""
-    columns = TILE_QUERIES * max(tokens, padded(head_width), 2 * BLOCK)
-    return aligned(
-        (threads, max(TILE_ROWS, _SCALES + 1), columns + LANES)
-    )  # rows start in different cache sets
+class _Group(NamedTuple):
+    """Some neighbouring pages of a sequence, for one head."""
+
+    table: Ints
+    first: int
+    pages: int
+    shelf: int
+
+
+def scratch_for(threads: int, head_width: int) -> Float32s:
+    """A matrix for each thread, enough for any stage."""
+    columns = TILE_QUERIES * _MOST_TILES * max(padded(head_width), _NOTE_COUNT * LANES, BLOCK)
+    return aligned((threads, max(TILE_ROWS, _NOTES + 1), columns + LANES))  # rows differ in their cache sets
 
 
 @kernel
@@ -83,40 +92,105 @@ def attend(
     scratch: Float32s,
     out: Float32s,
 ) -> None:
-    """A sequence's queries for one key head are counted token by token, and taken a tile at a time."""
-    group, span = heads.queries // heads.keys, TILE_QUERIES * _TILES_PER_TASK
-    tasks = 0
+    """A sequence's tiles are counted head by head, and a task takes several that are neighbours."""
+    all_tiles = tasks = 0
     for sequence in range(len(rows.starts) - 1):
-        tasks += heads.keys * -(-(rows.starts[sequence + 1] - rows.starts[sequence]) * group // span)
+        all_tiles += heads.keys * _tiles_of_a_head(rows, heads, sequence)
+    most = min(-(-all_tiles // (2 * member.threads)), _MOST_TILES)
+    for sequence in range(len(rows.starts) - 1):
+        tasks += -(-heads.keys * _tiles_of_a_head(rows, heads, sequence) // most)
     begin_in(member, tasks, tasks)
-    sequence = passed = 0
     while claim(member):
-        task = claimed(member).start
-        while True:
-            queries = (rows.starts[sequence + 1] - rows.starts[sequence]) * group
-            spans = -(-queries // span)
-            if task < passed + heads.keys * spans:
-                break
-            sequence, passed = sequence + 1, passed + heads.keys * spans
-        head, start = (task - passed) // spans, (task - passed) % spans * span
-        position, table = rows.positions[rows.starts[sequence]], rows.page_table[sequence]
-        for first in range(start, min(start + span, queries), TILE_QUERIES):
-            count = min(TILE_QUERIES, queries - first)
-            oldest = max(0, position + first // group - heads.window + 1) // PAGE_TOKENS
-            end = (position + (first + count - 1) // group) // PAGE_TOKENS + 1
-            tile = _Tile(sequence, head, first, count, table, oldest, end, layer * heads.keys + head)
-            _score(qkv, rows, heads, pages, tile, scratch)
-            _fetch(qkv, rows, heads, tile, out)
-            _mix(heads, pages, tile, scratch)
-            _write(rows, heads, tile, scratch, out)
+        for task in claimed(member):
+            sequence, tiles = _task(rows, heads, most, task)
+            _attend(qkv, rows, heads, pages, layer, sequence, tiles, scratch, out)
+
+
+@inlined
+def _task(rows: Rows, heads: Heads, most: int, task: int) -> tuple[int, range]:
+    """Its sequence and its tiles."""
+    sequence = 0
+    while True:
+        tiles = heads.keys * _tiles_of_a_head(rows, heads, sequence)
+        parts = -(-tiles // most)
+        if task < parts:
+            return sequence, range(tiles * task // parts, tiles * (task + 1) // parts)
+        sequence, task = sequence + 1, task - parts
+
+
+@inlined
+def _attend(
+    qkv: Float32s,
+    rows: Rows,
+    heads: Heads,
+    pages: Pages,
+    layer: int,
+    sequence: int,
+    tiles: range,
+    scratch: Float32s,
+    out: Float32s,
+) -> None:
+    """All the tiles take one group of pages before the next, so each page is read from end to end."""
+    table, first_page, end_page = rows.page_table[sequence], rows.page_table.shape[1], 0
+    for number in tiles:
+        tile = _tile(rows, heads, sequence, tiles.start, number)
+        first_page, end_page = min(first_page, tile.first_page), max(end_page, tile.end_page)
+        _begin(qkv, rows, heads, tile, scratch, out)
+    following = _tile(rows, heads, sequence, tiles.start, tiles.start)
+    # Counted from the sequence's start, so that the same pages share a scale whatever the tile.
+    for start in range(first_page - first_page % GROUP_PAGES, end_page, GROUP_PAGES):
+        for number in tiles:
+            tile, wraps = following, number + 1 == tiles.stop
+            following = _tile(rows, heads, sequence, tiles.start, tiles.start if wraps else number + 1)
+            later = min(start + wraps * GROUP_PAGES, end_page - 1)
+            first = max(start, tile.first_page)
+            count = min(start + GROUP_PAGES, tile.end_page) - first
+            if count > 0:
+                group = _Group(table, first, count, (layer * heads.keys + tile.head) * pages.shelf)
+                fetched = _Group(
+                    table,
+                    later,
+                    min(GROUP_PAGES, end_page - later),
+                    (layer * heads.keys + following.head) * pages.shelf,
+                )
+                _mix(heads, pages, tile, group, fetched, scratch)
+    for number in tiles:
+        _write(rows, heads, _tile(rows, heads, sequence, tiles.start, number), scratch, out)
+
+
+@inlined
+def _tiles_of_a_head(rows: Rows, heads: Heads, sequence: int) -> int:
+    return -(-_queries_of_a_head(rows, heads, sequence) // TILE_QUERIES)
+
+
+@inlined
+def _queries_of_a_head(rows: Rows, heads: Heads, sequence: int) -> int:
+    return (rows.starts[sequence + 1] - rows.starts[sequence]) * (heads.queries // heads.keys)
+
+
+@inlined
+def _tile(rows: Rows, heads: Heads, sequence: int, first_of_task: int, number: int) -> _Tile:
+    """A head's queries are counted token by token."""
+    head, within = divmod(number, _tiles_of_a_head(rows, heads, sequence))
+    first, sharing = within * TILE_QUERIES, heads.queries // heads.keys
+    count = min(TILE_QUERIES, _queries_of_a_head(rows, heads, sequence) - first)
+    position, place = rows.positions[rows.starts[sequence]], number - first_of_task
+    oldest = max(0, position + first // sharing - heads.window + 1) // PAGE_TOKENS
+    end = (position + (first + count - 1) // sharing) // PAGE_TOKENS + 1
+    return _Tile(sequence, head, first, count, oldest, end, place * _slabs(heads), place * _NOTE_COUNT)
+
+
+@inlined
+def _slabs(heads: Heads) -> int:
+    return -(-heads.width // LANES)
 
 
 @inlined
 def _query(rows: Rows, heads: Heads, tile: _Tile, query: int) -> tuple[int, int]:
     """The row and the first column of a query."""
-    group = heads.queries // heads.keys
-    token, member = divmod(tile.first_query + query, group)
-    return rows.starts[tile.sequence] + token, (tile.head * group + member) * heads.width
+    sharing = heads.queries // heads.keys
+    token, member = divmod(tile.first_query + query, sharing)
+    return rows.starts[tile.sequence] + token, (tile.head * sharing + member) * heads.width
 
 
 @inlined
@@ -126,123 +200,125 @@ def _at(row: int, number: int, query: int) -> tuple[int, int]:
 
 
 @inlined
-def _shelf(pages: Pages, tile: _Tile, page: int) -> int:
-    return shelf_of(pages, tile.table[np.uint64(min(page, tile.end_page - 1))], tile.cached_head)
+def _note(tile: _Tile, note: int, query: int) -> tuple[int, int]:
+    return _at(_NOTES, tile.note + note, query)
 
 
 @inlined
-def _seen(heads: Heads, position: int, page: int, inside: Any, outside: Any) -> Any:
-    """One vector for the page's tokens that a position attends to, and another for the rest."""
-    newest = position - page * PAGE_TOKENS
+def _shelved(group: _Group, page: int, word: int) -> tuple[Any, int]:
+    return np.int64(group.table[np.uint64(group.first + page)]), group.shelf + word
+
+
+@inlined
+def _seen(heads: Heads, newest: int, page: int, inside: Any, outside: Any) -> Any:
+    """One vector for the page's tokens that a query attends to, and another for the rest.
+
+    `newest` is the query's position, and both count from the group's start.
+    """
+    newest -= page * PAGE_TOKENS
     if PAGE_TOKENS - 1 <= newest < heads.window:
         return inside
     return between(newest - heads.window + 1, newest, inside, outside)
 
 
 @inlined
-def _score(qkv: Float32s, rows: Rows, heads: Heads, pages: Pages, tile: _Tile, scratch: Float32s) -> None:
-    slabs, zero = -(-heads.width // LANES), splat(0.0)
+def _newest(tile: _Tile, group: _Group, query: int, scratch: Float32s) -> int:
+    return int(scratch[_note(tile, _POSITION, query)]) - group.first * PAGE_TOKENS
+
+
+@inlined
+def _begin(qkv: Float32s, rows: Rows, heads: Heads, tile: _Tile, scratch: Float32s, out: Float32s) -> None:
+    zero = splat(0.0)
     for query in range(tile.queries):
         row, column = _query(rows, heads, tile, query)
         scale = int16_scale(qkv, row, column, heads.width)
-        for slab in range(slabs):
+        for slab in range(_slabs(heads)):
             values = load(qkv, (row, column + slab * LANES)) * splat(1 / scale)
             values = between(0, heads.width - 1 - slab * LANES, values, zero)
-            store_int16(scratch, _at(_QUERIES, slab, query), values)
-        scratch[_at(_NOTES, _POSITION, query)] = rows.positions[row]
-        store(scratch, _at(_NOTES, _FACTOR, query), splat(scale * np.float32(heads.scale * np.log2(np.e))))
-    for page in range(tile.first_page, tile.end_page):
-        shelf, later = _shelf(pages, tile, page), page + _PAGES_AHEAD
-        # After the last keys come the first values.
-        ahead = pages.keys if later < tile.end_page else pages.values
-        following = _shelf(
-            pages, tile, later if later < tile.end_page else later - tile.end_page + tile.first_page
-        )
-        for at in (0, PAGE_TOKENS):
-            prefetch(pages.scales, (following, at))
-            store(scratch, (_SCALES, 2 * PAGE_TOKENS * page + at), load(pages.scales, (shelf, at)))
-        multiply_slabs(
-            tile.queries, 1, slabs, pages.keys, (shelf, 0), ahead, (following, 0),
-            scratch, _at(_QUERIES, 0, 0), scratch, _at(_SCORES, page, 0), False,
-        )  # fmt: skip
+            store_int16(scratch, _at(_QUERIES, tile.slab + slab, query), values)
+            store(scratch, _at(_RESULTS, tile.slab + slab, query), zero)
+            prefetch(out, (row, column + slab * LANES))
+        scratch[_note(tile, _POSITION, query)] = rows.positions[row]
+        store(scratch, _note(tile, _FACTOR, query), splat(scale * np.float32(heads.scale * np.log2(np.e))))
+        store(scratch, _note(tile, _TOP, query), splat(-1e38))  # finite, so that no key yet gives no NaN
+        store(scratch, _note(tile, _TOTAL, query), zero)
 
 
 @inlined
-def _fetch(qkv: Float32s, rows: Rows, heads: Heads, tile: _Tile, out: Float32s) -> None:
-    """Asks for the next tile's queries, and for the place of this one's results."""
+def _mix(heads: Heads, pages: Pages, tile: _Tile, group: _Group, fetched: _Group, scratch: Float32s) -> None:
+    """Adds a group of pages to a tile's results, and meanwhile asks memory for the next group's keys."""
+    words, slabs, stride = pages.words, _slabs(heads), pages.words.strides[0]
+    multiply_keys(
+        tile.queries, slabs, stride,
+        group.pages, group.table, (group.first,), words, (0, group.shelf + KEYS_AT),
+        group.pages, group.table, (group.first,), words, (0, group.shelf + values_at(heads.width)),
+        scratch, _at(_QUERIES, tile.slab, 0), scratch, _at(_SCORES, 0, 0),
+    )  # fmt: skip
+    for page in range(fetched.pages):
+        for at in (0, VALUE_SCALES_AT):
+            prefetch(words, _shelved(fetched, page, at))
+    # A loop for each stage, so that one query's last sums overlap the next query's work.
     for query in range(tile.queries):
-        row, column = _query(rows, heads, tile, query)
-        next_row, next_column = _query(rows, heads, tile, query + TILE_QUERIES)
-        for at in range(0, heads.width, LANES):
-            prefetch(out, (row, column + at))
-            prefetch(qkv, (next_row, next_column + at))
-
-
-@inlined
-def _mix(heads: Heads, pages: Pages, tile: _Tile, scratch: Float32s) -> None:
-    slabs, zero = -(-heads.width // LANES), splat(0.0)
+        _find_top(heads, pages, tile, group, query, scratch)
     for query in range(tile.queries):
-        _find_top(heads, tile, query, scratch)
-        store(scratch, _at(_NOTES, _TOTAL, query), zero)
+        _weigh(heads, pages, tile, group, query, scratch)
+    for query in range(tile.queries):
+        inverse = splat(1.0) / load(scratch, _note(tile, _STEP, query))
+        for page in range(group.pages):
+            weights = load(scratch, _at(_SCORES, page, query)) * inverse
+            store_int16(scratch, _at(_WEIGHTS, page, query), weights)
+    multiply_values(
+        tile.queries, slabs, stride,
+        group.pages, group.table, (group.first,), words, (0, group.shelf + values_at(heads.width)),
+        fetched.pages, fetched.table, (fetched.first,), words, (0, fetched.shelf + KEYS_AT),
+        scratch, _at(_WEIGHTS, 0, 0), scratch, _at(_SUMS, 0, 0),
+    )  # fmt: skip
+    for query in range(tile.queries):
+        step, fade = load(scratch, _note(tile, _STEP, query)), load(scratch, _note(tile, _FADE, query))
         for slab in range(slabs):
-            store(scratch, _at(_SUMS, slab, query), zero)
-            store(scratch, _at(_RESULTS, slab, query), zero)
-    # Counted from the sequence's start, so that the same pages share a scale whatever the tile.
-    for start in range(tile.first_page - tile.first_page % _SHARING_PAGES, tile.end_page, _SHARING_PAGES):
-        sharing = range(max(start, tile.first_page), min(start + _SHARING_PAGES, tile.end_page))
-        for query in range(tile.queries):
-            _weigh(heads, sharing, query, scratch)
-        for page in sharing:
-            shelf, following = _shelf(pages, tile, page), _shelf(pages, tile, page + _PAGES_AHEAD)
-            multiply_slabs(
-                tile.queries, slabs, 1, pages.values, (shelf, 0), pages.values, (following, 0),
-                scratch, _at(_WEIGHTS, page - sharing.start, 0), scratch, _at(_SUMS, 0, 0), True,
-            )  # fmt: skip
-        for query in range(tile.queries):
-            step = load(scratch, _at(_NOTES, _STEP, query))
-            for slab in range(slabs):
-                sums, result = _at(_SUMS, slab, query), _at(_RESULTS, slab, query)
-                store(scratch, result, fma(load_int32(scratch, sums), step, load(scratch, result)))
-                store(scratch, sums, zero)
+            sums, at = load_int32(scratch, _at(_SUMS, slab, query)), _at(_RESULTS, tile.slab + slab, query)
+            store(scratch, at, fma(sums, step, load(scratch, at) * fade))
 
 
 @inlined
-def _find_top(heads: Heads, tile: _Tile, query: int, scratch: Float32s) -> None:
-    """Multiplies the scores by the keys' scales, and notes the highest."""
-    position = int(scratch[_at(_NOTES, _POSITION, query)])
-    top = nothing = splat(-np.inf)
-    for page in range(tile.first_page, tile.end_page):
+def _find_top(heads: Heads, pages: Pages, tile: _Tile, group: _Group, query: int, scratch: Float32s) -> None:
+    """Multiplies the scores by the keys' scales, and notes the highest so far and how earlier sums fade."""
+    newest, nothing = _newest(tile, group, query, scratch), splat(-np.inf)
+    top = before = load(scratch, _note(tile, _TOP, query))
+    for page in range(group.pages):
         at = _at(_SCORES, page, query)
-        scores = load_int32(scratch, at) * load(scratch, (_SCALES, 2 * PAGE_TOKENS * page))
+        scores = load_int32(scratch, at) * load(pages.words, _shelved(group, page, 0))
         store(scratch, at, scores)
-        top = maximum(_seen(heads, position, page, scores, nothing), top)
-    store(scratch, _at(_NOTES, _TOP, query), splat(largest(top)))
+        top = maximum(_seen(heads, newest, page, scores, nothing), top)
+    top = splat(largest(top))
+    store(scratch, _note(tile, _TOP, query), top)
+    store(
+        scratch, _note(tile, _FADE, query), _weight(before - top, load(scratch, _note(tile, _FACTOR, query)))
+    )
 
 
 @inlined
-def _weigh(heads: Heads, sharing: range, query: int, scratch: Float32s) -> None:
-    """Scores to int16 weights, with the values' scales folded in. A slot out of view may hold even NaN."""
-    position = int(scratch[_at(_NOTES, _POSITION, query)])
-    factor, top = load(scratch, _at(_NOTES, _FACTOR, query)), load(scratch, _at(_NOTES, _TOP, query))
-    sums, scaled_sums, zero = load(scratch, _at(_NOTES, _TOTAL, query)), splat(0.0), splat(0.0)
-    for page in sharing:
+def _weight(score: Any, factor: Any) -> Any:
+    return exp2(maximum(splat(_LEAST_POWER), score * factor))
+
+
+@inlined
+def _weigh(heads: Heads, pages: Pages, tile: _Tile, group: _Group, query: int, scratch: Float32s) -> None:
+    """Scores to weights, with the values' scales folded in. A slot out of view may hold even NaN."""
+    newest = _newest(tile, group, query, scratch)
+    factor, top = load(scratch, _note(tile, _FACTOR, query)), load(scratch, _note(tile, _TOP, query))
+    sums = scaled_sums = zero = splat(0.0)
+    for page in range(group.pages):
         at = _at(_SCORES, page, query)
-        # Weights under 2**-50 count for nothing, and smaller ones would slow down as denormals.
-        weights = exp2(maximum(splat(-50.0), (load(scratch, at) - top) * factor))
-        scaled = weights * load(scratch, (_SCALES, (2 * page + 1) * PAGE_TOKENS))
-        weights, scaled = (
-            _seen(heads, position, page, weights, zero),
-            _seen(heads, position, page, scaled, zero),
-        )
+        weights = _weight(load(scratch, at) - top, factor)
+        scaled = weights * load(pages.words, _shelved(group, page, VALUE_SCALES_AT))
+        weights, scaled = _seen(heads, newest, page, weights, zero), _seen(heads, newest, page, scaled, zero)
         sums, scaled_sums = sums + weights, scaled_sums + scaled
         store(scratch, at, scaled)
+    at, fade = _note(tile, _TOTAL, query), load(scratch, _note(tile, _FADE, query))
+    store(scratch, at, fma(load(scratch, at), fade, sums))
     step = (total(scaled_sums) + np.float32(TINY)) * np.float32(1 / INT16_MAX)
-    store(scratch, _at(_NOTES, _TOTAL, query), sums)
-    store(scratch, _at(_NOTES, _STEP, query), splat(step))
-    inverse = splat(np.float32(1) / step)
-    for page in sharing:
-        scaled = load(scratch, _at(_SCORES, page, query)) * inverse
-        store_int16(scratch, _at(_WEIGHTS, page - sharing.start, query), scaled)
+    store(scratch, _note(tile, _STEP, query), splat(step))
 
 
 @inlined
@@ -250,12 +326,11 @@ def _write(rows: Rows, heads: Heads, tile: _Tile, scratch: Float32s, out: Float3
     whole = heads.width // LANES
     for query in range(tile.queries):
         row, column = _query(rows, heads, tile, query)
-        factor = np.float32(1) / total(load(scratch, _at(_NOTES, _TOTAL, query)))
+        factor = np.float32(1) / total(load(scratch, _note(tile, _TOTAL, query)))
         for slab in range(whole):
-            store(
-                out, (row, column + slab * LANES), load(scratch, _at(_RESULTS, slab, query)) * splat(factor)
-            )
+            results = load(scratch, _at(_RESULTS, tile.slab + slab, query))
+            store(out, (row, column + slab * LANES), results * splat(factor))
+        rest = _at(_RESULTS, tile.slab + whole, query)[1]
         for lane in range(heads.width % LANES):
-            out[row, column + whole * LANES + lane] = (
-                scratch[_RESULTS, _at(_RESULTS, whole, query)[1] + lane] * factor
-            )
+            out[row, column + whole * LANES + lane] = scratch[_RESULTS, rest + lane] * factor
+        spread(out, row, column, heads.width)

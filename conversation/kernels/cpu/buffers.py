@@ -17,8 +17,10 @@ Float32s = NDArray[np.float32]
 BLOCK = 64  # inputs that are rotated together, and share a scale
 LINE = 64  # bytes in a cache line
 INT16_MAX = 32767.0
-# A head's parts of so many pages lie side by side: enough to stream, and yet unused pages take no memory.
-_RUN_PAGES = 16
+VALUE_SCALES_AT, KEYS_AT = PAGE_TOKENS, 2 * PAGE_TOKENS  # in a shelf, in words of 32 bits
+SLAB_WORDS = LANES * PAGE_TOKENS // 2  # 16 dimensions of a page's keys; its values take half as many
+# In words. Pages that are read together start in different cache sets.
+_CACHE_WAY, _STAGGER = 1024, 23 * LANES
 
 
 def padded(size: int, unit: int = LANES) -> int:
@@ -72,26 +74,29 @@ class Rows(NamedTuple):
 
 
 class Pages(NamedTuple):
-    """The KV cache: int16 with a scale for each token and head, which is as small as fp16 and closer."""
+    """The KV cache: keys in int16 and values in int8, each with a scale for each token and head.
 
-    keys: NDArray[np.int16] = np.empty((0, 0), np.int16)  # [shelf, a slab for every 16 dimensions]
-    values: NDArray[np.int16] = np.empty((0, 0), np.int16)  # the same; slabs.py has the order in each
-    scales: Float32s = np.empty((0, 0), np.float32)  # [shelf, the keys' 16 and then the values']
-    heads: int = 0  # over all its layers
+    A shelf is one head's part of a page: the keys' scales, the values' scales, the keys and the values.
+    A page's shelves lie side by side, so decoding reads long runs of memory however the pages are scattered.
+    """
+
+    words: Float32s = np.empty((0, 0), np.float32)  # [page, word]; slabs.py has the order of keys and values
+    shelf: int = 0  # its words
 
     @staticmethod
     def empty(pages: int, heads: int, head_width: int) -> "Pages":
-        shelves = -(-pages // _RUN_PAGES) * _RUN_PAGES * heads
-        keys, values = (untouched_zeros((shelves, padded(head_width) * PAGE_TOKENS), np.int16) for _ in "kv")
-        return Pages(keys, values, untouched_zeros((shelves, 2 * PAGE_TOKENS), np.float32), heads)
+        """`heads` counts those of all its layers."""
+        keys = padded(head_width) // LANES * SLAB_WORDS
+        shelf = KEYS_AT + keys + keys // 2
+        size = heads * shelf + (_STAGGER - heads * shelf) % _CACHE_WAY
+        return Pages(untouched_zeros((pages, size), np.float32), shelf)
 
     @property
     def page_bytes(self) -> int:
-        return self.heads * (self.keys[0].nbytes + self.values[0].nbytes + self.scales[0].nbytes)
+        return self.words[0].nbytes
 
 
 @inlined
-def shelf_of(pages: Pages, page: int, head: int) -> int:
-    """Where one head keeps its part of a page."""
-    place = page & (_RUN_PAGES - 1)
-    return (page - place) * pages.heads + head * _RUN_PAGES + place
+def values_at(head_width: int) -> int:
+    """Their first word in a shelf."""
+    return KEYS_AT + -(-head_width // LANES) * SLAB_WORDS

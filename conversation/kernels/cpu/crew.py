@@ -1,5 +1,6 @@
 """Threads that share a step. All run the same function, and claim each stage's tasks until none is left.
 
+Each has a queue of neighbouring tasks, so that it reads memory in one run, and then takes from the others'.
 Nobody waits for a thread, only for claimed tasks, so a late or descheduled thread holds up no one.
 """
 
@@ -16,19 +17,20 @@ import llvmlite.binding
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numpy.typing import NDArray
 
 from conversation.kernels.cpu.compiling import inlined, kernel, target_has
-from conversation.kernels.cpu.emit import call
+from conversation.kernels.cpu.emit import I8, call
 from conversation.kernels.cpu.lanes import instruction
 
-_CLAIMED, _FINISHED = 0, 16  # on cache lines of their own
-_STAGE_START, _STAGE_END, _ITEMS, _TASK, _HOLDS_TASK = range(5)
+_APART = 16  # words, which put each count on a cache line of its own
+_STAGE_START, _STAGE_END, _ITEMS, _TASK, _HELD, _EMPTIED = range(6)
 _SPINS_BEFORE_YIELDING = 200
 # A few milliseconds. A helper that sleeps between steps is often woken on the caller's own core.
 _YIELDS_BEFORE_SLEEPING = 5000
 # Several tasks a thread, so that fast cores can take over from slow ones.
-_TASKS_PER_THREAD = 4
+_TASKS_PER_THREAD = 8
 
 if sys.platform == "win32":
     _os_yield = ctypes.windll.kernel32.SwitchToThread
@@ -40,7 +42,7 @@ llvmlite.binding.add_symbol("conversation_yield", ctypes.cast(_os_yield, ctypes.
 class Member(NamedTuple):
     """One thread's view of a step."""
 
-    counts: NDArray[np.int64]  # shared: tasks claimed and finished since the step began
+    counts: NDArray[np.int64]  # shared: the step's tasks claimed from each queue, and then all finished
     steps: NDArray[np.int64]  # shared: how many steps have begun
     step: int
     own: NDArray[np.int64]
@@ -61,7 +63,7 @@ class Crew:
 
     def run(self, function: Callable[..., Any], *operands: Any) -> None:
         """Runs `function(member, *operands)` to its end. It must `enter` first and `leave` last."""
-        shared = np.zeros(2 * _FINISHED, np.int64), self._steps, int(self._steps[0]) + 1
+        shared = np.zeros((self.threads + 1, _APART), np.int64), self._steps, int(self._steps[0]) + 1
         first, *others = (
             Member(*shared, np.zeros(16, np.int64), n, self.threads) for n in range(self.threads)
         )
@@ -84,8 +86,8 @@ def _read(builder: Any, count: Any) -> Any:
 
 
 @instruction(types.none)
-def _increment(builder: Any, count: Any) -> None:
-    builder.atomic_rmw("add", count, ir.IntType(64)(1), "acq_rel")
+def _add(builder: Any, count: Any, amount: Any) -> None:
+    builder.atomic_rmw("add", count, amount, "acq_rel")
 
 
 @instruction(types.boolean)
@@ -105,11 +107,19 @@ def _yield(builder: Any) -> None:
     call(builder, "conversation_yield", ir.IntType(32))
 
 
+@instruction(types.none)
+def _align_stack(builder: Any) -> None:
+    """Without a variable that needs it, LLVM spills vectors across cache lines, which can cost a quarter."""
+    variable = cgutils.alloca_once(builder, I8)
+    variable.align = 64
+    builder.asm(ir.FunctionType(ir.VoidType(), [variable.type]), "", "r", [variable], True)
+
+
 @inlined
 def enter(member: Member) -> None:
     # Only now, with the GIL let go, so that a lingering helper can take it without sleeping.
     if member.number == 0:
-        _increment(member.steps, (0,))
+        _add(member.steps, (0,), 1)
 
 
 @inlined
@@ -129,35 +139,40 @@ def begin(member: Member, items: int) -> None:
 
 @inlined
 def begin_in(member: Member, items: int, tasks: int) -> None:
-    member.own[_STAGE_START] = member.own[_STAGE_END]
-    member.own[_STAGE_END] += tasks
-    member.own[_ITEMS] = items
+    """Every queue gets as many tasks as the others, so a few may be empty."""
+    _align_stack()  # here, because every kernel begins a stage
+    own = member.own
+    own[_STAGE_START] = own[_STAGE_END]
+    own[_STAGE_END] += -(-tasks // member.threads)
+    own[_ITEMS], own[_EMPTIED] = items, 0
 
 
 @inlined
 def claimed(member: Member) -> range:
     """The items of the task that this thread holds."""
     own = member.own
-    task, tasks, items = own[_TASK] - own[_STAGE_START], own[_STAGE_END] - own[_STAGE_START], own[_ITEMS]
-    return range(items * task // tasks, items * (task + 1) // tasks)
+    tasks, items = (own[_STAGE_END] - own[_STAGE_START]) * member.threads, own[_ITEMS]
+    # Rounded up, so that a lone item falls to the calling thread.
+    return range(-(-items * own[_TASK] // tasks), -(-items * (own[_TASK] + 1) // tasks))
 
 
 @kernel
 def claim(member: Member) -> bool:
     """Finishes this thread's task and takes another. False comes only once the whole stage is finished."""
     counts, own = member.counts, member.own
-    if own[_HOLDS_TASK]:
-        _increment(counts, (_FINISHED,))
-    own[_HOLDS_TASK] = 0
-    while True:
-        own[_TASK] = _read(counts, (_CLAIMED,))
-        if own[_TASK] >= own[_STAGE_END]:
-            break
-        if _increment_from(counts, (_CLAIMED,), own[_TASK]):
-            own[_HOLDS_TASK] = 1
+    start, end = own[_STAGE_START], own[_STAGE_END]
+    while own[_EMPTIED] < member.threads:
+        queue = (member.number + own[_EMPTIED]) % member.threads
+        task = _read(counts, (queue, 0))
+        if task >= end:
+            own[_EMPTIED] += 1
+        elif _increment_from(counts, (queue, 0), task):
+            own[_TASK], own[_HELD] = queue * (end - start) + task - start, own[_HELD] + 1
             return True
-    spins = 0
-    while _read(counts, (_FINISHED,)) < own[_STAGE_END]:
+    if own[_HELD]:
+        _add(counts, (member.threads, 0), own[_HELD])
+    own[_HELD] = spins = 0
+    while _read(counts, (member.threads, 0)) < end * member.threads:
         spins += 1
         if spins < _SPINS_BEFORE_YIELDING:
             _pause()

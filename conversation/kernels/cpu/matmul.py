@@ -7,7 +7,7 @@ import numpy as np
 from conversation.kernels.cpu.buffers import BLOCK, LINE, Float32s
 from conversation.kernels.cpu.compiling import inlined, kernel
 from conversation.kernels.cpu.crew import Member, begin, claim, claimed
-from conversation.kernels.cpu.dots import PANEL_OUTPUTS, TILE_ROWS
+from conversation.kernels.cpu.dots import DOT, PANEL_OUTPUTS, TILE_ROWS
 from conversation.kernels.cpu.lanes import LANES, fma, load, prefetch, store
 from conversation.kernels.cpu.matrix import Matrix
 from conversation.kernels.cpu.rounding import Rounded, round_block
@@ -16,6 +16,8 @@ from conversation.kernels.cpu.tile import multiply_tile
 from conversation.kernels.operands import Ints
 
 _LEAD_BYTES = 512  # of each stream
+# Tiles. On AVX2 the processor's own fetching suits one, and many are bound by arithmetic.
+_LEAST_FETCHING, _MOST_FETCHING = (2, 6) if DOT.narrow else (1, 1 << 30)
 _GATE_PANELS = 2 * BLOCK // PANEL_OUTPUTS
 
 
@@ -86,6 +88,7 @@ def _products(
     """The tile of rows from `first` on, against a few panels."""
     weights, size = matrix.weights, matrix.weights.shape[2]
     tile, tiles = first // TILE_ROWS, (rows + TILE_ROWS - 1) // TILE_ROWS
+    stride = (LINE + tiles - 1) // tiles if _LEAST_FETCHING <= tiles <= _MOST_FETCHING else 0
     for number in range(panels):
         # One tile outruns memory and fetches just ahead of itself. Several take turns to fetch what is next.
         lead = (
@@ -94,5 +97,5 @@ def _products(
         multiply_tile(
             min(TILE_ROWS, rows - first), matrix.multipliers.shape[1], x.tiles, (tile, 0, 0),
             weights, (0, panel + number, 0), weights.strides[0], matrix.multipliers, (panel + number, 0, 0),
-            lead, (LINE + tiles - 1) // tiles, out, (0, number * PANEL_OUTPUTS), out.strides[0],
+            lead, stride, out, (0, number * PANEL_OUTPUTS), out.strides[0],
         )  # fmt: skip

@@ -12,6 +12,7 @@ from conversation.kernels.cpu.lanes import (
     LANES,
     between,
     fma,
+    largest,
     load,
     maximum,
     power_of_two,
@@ -19,7 +20,7 @@ from conversation.kernels.cpu.lanes import (
     store,
     total,
 )
-from conversation.kernels.cpu.rounding import TINY, Rounded, round_block
+from conversation.kernels.cpu.rounding import INT8_MAX, TINY, Rounded, rotate, round_block
 from conversation.kernels.operands import Activation, Ints
 
 _GELU, _SIGMOID = int(Activation.GELU), int(Activation.SIGMOID)
@@ -27,10 +28,10 @@ _GELU, _SIGMOID = int(Activation.GELU), int(Activation.SIGMOID)
 
 @inlined
 def exp2(x: Any) -> Any:
-    """2**x to three parts in a million, for x from -126 to 127."""
+    """2**x to four parts in a million, for x from -126 to 127. It is exact at 0."""
     rounded = x + splat(ROUNDER)
     rest, series = x - (rounded - splat(ROUNDER)), splat(0.0095701038)
-    for coefficient in (0.055917876, 0.24024745, 0.69312181, 0.99999926):
+    for coefficient in (0.055917876, 0.24024745, 0.69312181, 1.0):
         series = fma(series, rest, splat(coefficient))
     return series * power_of_two(rounded)
 
@@ -39,6 +40,25 @@ def exp2(x: Any) -> Any:
 def int16_scale(x: Float32s, row: int, start: int, width: int) -> np.float32:
     """The step at which the norm of these values fits an int16. It is finite only if they are."""
     return np.sqrt(squares(x, row, start, width) + np.float32(TINY)) * np.float32(1 / INT16_MAX)
+
+
+@inlined
+def spread(x: Float32s, row: int, start: int, width: int) -> None:
+    """Rotates each whole block of a head, so that no outlier spoils its int8. A second time undoes it."""
+    for block in range(start, start + width - BLOCK + 1, BLOCK):
+        rotate(x, (row, block))
+        for at in range(block, block + BLOCK, LANES):
+            store(x, (row, at), load(x, (row, at)) * splat(BLOCK**-0.5))
+
+
+@inlined
+def int8_scale(x: Float32s, row: int, start: int, width: int) -> np.float32:
+    """The step at which each of these values fits an int8. It is finite only if they are."""
+    top = spoiled = zero = splat(0.0)
+    for at in range(0, width, LANES):
+        values = between(0, width - 1 - at, load(x, (row, start + at)), zero)
+        top, spoiled = maximum(values * values, top), fma(values, zero, spoiled)
+    return np.sqrt(largest(top) + total(spoiled) + np.float32(TINY)) * np.float32(1 / INT8_MAX)
 
 
 @kernel

@@ -16,8 +16,8 @@ from conversation.kernels.cpu.rounding import BLOCK_BYTES, RUN, RUNS, SCALES_AT,
 
 _INTS, _FLOATS = ir.VectorType(I32, DOT.lanes), ir.VectorType(F32, DOT.lanes)
 _COLUMNS = range(0, STEP_BYTES, 4 * DOT.lanes)  # where each register's part of a step starts
-# An AVX2 tile takes as long as memory does, and is faster if it leaves fetching to the processor.
 _FETCHED_LINES = 0 if DOT.narrow else STEP_BYTES // LINE
+_HALF_BLOCK_LINES = BLOCK * DOT.outputs // STREAMS // LINE // 2  # of a stream
 
 
 @instruction(types.none)
@@ -26,7 +26,7 @@ def multiply_tile(builder: Any, rows: Any, *operands: Any) -> None:
 
     It takes `rows, blocks, inputs, weights, apart, multipliers, lead, stride, out, pitch`. The streams of
     weights lie `apart`. For each line that it reads in one, it fetches a line there: first at `lead` bytes
-    from the start, and then on by `stride`.
+    from the start, and then on by `stride`. On AVX2, a stride of 0 fetches nothing.
     """
     for count in emit.cases(builder, rows, DOT.rows):
         _tile(builder, count, *operands)
@@ -47,6 +47,16 @@ def _tile(builder: Any, rows: int, *operands: Any) -> None:
             builder.store(ahead, wanted)
         weights = emit.moved(builder, weights, start)
         return {at: emit.read(builder, weights, _INTS, turn * STEP_BYTES + at) for at in _COLUMNS}
+
+    def fetch_half() -> None:
+        """As many lines as half a block has, at twice the stride."""
+        with builder.if_then(builder.icmp_signed("!=", stride, I64(0))):
+            ahead = builder.load(wanted)
+            for _ in range(_HALF_BLOCK_LINES):
+                for stream in range(STREAMS):
+                    emit.prefetch(builder, ahead, builder.mul(apart, I64(stream)))
+                ahead = emit.moved(builder, ahead, builder.add(stride, stride))
+            builder.store(ahead, wanted)
 
     def run_sums(inputs: Any, weights: Any, run: int) -> dict[tuple[int, int], Any]:
         sums = {cell: shared(inputs, I32, STARTS_AT + 4 * (cell[0] * RUNS + run)) for cell in cells}
@@ -76,6 +86,8 @@ def _tile(builder: Any, rows: int, *operands: Any) -> None:
     with cgutils.for_range(builder, blocks) as block:
         inputs = emit.moved(builder, x, builder.mul(block.index, I64(BLOCK_BYTES)))
         weights = emit.moved(builder, panel, builder.mul(block.index, I64(BLOCK * DOT.outputs // STREAMS)))
+        if DOT.narrow:
+            fetch_half()
         sums = narrow_sums(inputs, weights, block.index) if DOT.narrow else run_sums(inputs, weights, 0)
         for cell, total in totals.items():
             exact, scale = builder.sitofp(sums[cell], _FLOATS), shared(inputs, F32, SCALES_AT + 4 * cell[0])
