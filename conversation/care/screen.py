@@ -9,7 +9,7 @@ import regex
 from conversation.care.phrases import WORD_START, Phrases, fold
 
 Finding = Literal["harm", "human"]
-Numbers = tuple[int, ...]  # of phrases
+Numbers = frozenset[int]  # of phrases; unlike a tuple, it keeps its hash
 
 _FINDINGS: dict[str, Finding] = {
     "methods": "harm",
@@ -67,7 +67,7 @@ class ScreenRules:
     def _try(self, tail: str, among: Numbers | None) -> tuple[Numbers, bool]:
         if among is None:
             shorter = tail[: min(len(tail) - 1, _OPENING_LENGTH)]
-            among = self._cached(shorter, None)[0] if shorter else tuple(range(len(self.phrases)))
+            among = self._cached(shorter, None)[0] if shorter else frozenset(range(len(self.phrases)))
         # The last word may be unfinished: "a" would make an idiom of what "already" makes an order.
         settled = len(tail.rstrip(ascii_lowercase))
         possible, complete = [], False
@@ -77,7 +77,7 @@ class ScreenRules:
             if match or (0 < settled < len(tail) and pattern.match(tail, 0, settled)):
                 possible.append(number)
                 complete = complete or bool(match and not match.partial)
-        return tuple(possible), complete
+        return frozenset(possible), complete
 
 
 class Screen:
@@ -104,12 +104,13 @@ class Screen:
             if not (self._possible and (complete or last) and self._passes(last)):
                 break
             self._cleared, self._possible = self._cleared + 1, None
-        self.safe = max(self._cleared - self._begun, 0)
+        if self._cleared > self._begun:
+            self.safe = self._cleared - self._begun
 
     def _passes(self, last: bool) -> bool:
         """Whether what starts at the first uncleared character is known by now to be harmless."""
         text, start = self._text, self._cleared
-        for number in self._possible or ():
+        for number in sorted(self._possible or ()):
             name, pattern = self._rules.phrases[number]
             match = pattern.match(text, start)
             if not match or match.end() <= self._begun:

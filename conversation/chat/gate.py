@@ -1,6 +1,5 @@
 """Holds a reply's deltas until its guards let them through. What is never shown takes its tokens with it."""
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
@@ -21,7 +20,7 @@ class Gate:
     def __init__(self, guards: Sequence[Guard], reasoning_guard: Guard | None = None) -> None:
         """A `reasoning_guard` that ends hides the rest of the reasoning, and the reply goes on."""
         self._guards, self._reasoning_guard = guards, reasoning_guard
-        self._held: deque[tuple[Delta, int, int]] = deque()  # each with where its text and reasoning end
+        self._held: list[tuple[Delta, int, int]] = []  # each with where its text and reasoning end
         self._text_length = self._reasoning_length = 0
         self._thinking = False
         self.ended_by: Guard | None = None
@@ -30,18 +29,16 @@ class Gate:
         """The deltas that may now be shown."""
         if self._reasoning_guard and (delta.reasoning or self._thinking):
             delta = self._read_reasoning(self._reasoning_guard, delta, last)
-        text, held = delta.text, self._held
+        text = delta.text
         self._text_length = safe = self._text_length + len(text)
         if text or delta.token or delta.reasoning:
-            held.append((delta, safe, self._reasoning_length))
+            self._held.append((delta, safe, self._reasoning_length))
         for guard in self._guards:
             guard.feed(text, last)
             if guard.ended:
                 return self._end(text, last, guard)
             if guard.safe < safe:
                 safe = guard.safe
-        if len(held) == 1 and text and not delta.reasoning:  # most tokens
-            return [held.pop()[0]] if safe == self._text_length else []
         return self._release(safe, last)
 
     def _read_reasoning(self, guard: Guard, delta: Delta, last: bool) -> Delta:
@@ -51,20 +48,21 @@ class Gate:
             guard.feed(delta.reasoning, last or not self._thinking)
         if not guard.ended:
             return delta
-        self._held = deque(entry for entry in self._held if entry[0].text)
+        self._held = [entry for entry in self._held if entry[0].text]
         self._reasoning_length = guard.safe
         return Delta(delta.index, delta.text)
 
     def _release(self, safe: int, last: bool) -> list[Delta]:
-        thought = self._reasoning_guard.safe if self._reasoning_guard else self._reasoning_length
-        count = 0
-        for number, (delta, text_end, reasoning_end) in enumerate(self._held, 1):
-            if text_end > safe or (delta.reasoning and reasoning_end > thought):
+        screen, shown, count = self._reasoning_guard, [], 0
+        for delta, text_end, reasoning_end in self._held:
+            if text_end > safe or (delta.reasoning and screen and reasoning_end > screen.safe):
                 break
+            shown.append(delta)
             # A token with no text yet may have some later, so where there is a screen it waits for that.
-            if delta.text or delta.reasoning or last or not self._reasoning_guard:
-                count = number
-        return [self._held.popleft()[0] for _ in range(count)]
+            if delta.text or delta.reasoning or last or not screen:
+                count = len(shown)
+        del self._held[:count], shown[count:]
+        return shown
 
     def _end(self, piece: str, last: bool, first: Guard) -> list[Delta]:
         """Each other guard still has its say on what it holds. The earliest cut wins."""

@@ -99,6 +99,8 @@ class StripFilter:
         self._held: str | None = "" if keep_leading else None  # None while leading space is dropped
 
     def feed(self, piece: str) -> str:
+        if self._held == "" and not piece[-1:].isspace():  # most tokens
+            return piece
         text = piece.lstrip() if self._held is None else self._held + piece
         body = text.rstrip()
         if text:

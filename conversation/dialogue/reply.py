@@ -177,5 +177,5 @@ class ReplyReader:
                 self.stopped, piece = True, own if rules.keep_stop else ""
         answer, thought = self._text.feed(piece, last or is_end or self.stopped)
         self.stopped = self.stopped or self._text.stopped
-        self.thinking = spans is not None and spans.thinking
+        self.thinking = spans is not None and spans.inside is not None and spans.thinking
         return own, answer, thought
