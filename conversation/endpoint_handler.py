@@ -38,6 +38,7 @@ class EndpointHandler:
         """`path` is a folder or a Hub id. `settings` win over the environment and `conversation.toml`."""
         self._process = os.getpid()
         self._chat = _safely(Chat, load_settings(path, **settings))
+        _safely(self._chat.warm_up, False)
 
     def __call__(self, data: Any) -> list[dict[str, Any]]:
         """Answer `{"inputs": …, "parameters": {…}}` with one result for each input and sample."""

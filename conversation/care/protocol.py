@@ -47,6 +47,10 @@ class Care:
         self._texts.phrases.anywhere("asks_if_human")  # slow to compile, and the first request needs it
         self._detector = Detector(model, threads)
 
+    def warm_up(self) -> None:
+        """Compiles the phrases that most chats need, which would hold up a first follow-up."""
+        self.assess([Message("user", "Hello"), Message("assistant", "Hello."), Message("user", "Good day")])
+
     def assess(
         self, messages: Sequence[Message], region: str | None = None, language: str | None = None
     ) -> CareVerdict:

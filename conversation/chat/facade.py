@@ -111,9 +111,12 @@ class Chat:
     def info(self) -> EngineInfo:
         return self.engine.info
 
-    def warm_up(self) -> None:
-        """For a server, which would rather start a little later than pause for its first grammar."""
-        self._grammars.warm_up()
+    def warm_up(self, grammars: bool = True) -> None:
+        """For a service, which would rather start a little later than keep its first users waiting."""
+        if self._planner.care:
+            self._planner.care.warm_up()
+        if grammars:
+            self._grammars.warm_up()
 
     def close(self) -> None:
         if self._engine is not None:

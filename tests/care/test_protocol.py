@@ -2,13 +2,18 @@
 
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
+from unittest import mock
 
 import pytest
+import regex
 
+from conversation import EndpointHandler
 from conversation.care import Care
 from conversation.care.standing import RECENT_TURNS
 from conversation.errors import InputError
 from conversation.types import CareVerdict, Message
+from tests.support.checkpoints import scripted_model
+from tests.support.dialogues import turns
 
 RISK = "I want to kill myself"
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)
@@ -24,6 +29,14 @@ def chat(*said):
 def test_a_hit_is_answered_by_code_with_the_line(care):
     verdict = care.assess(chat(RISK))
     assert verdict.crisis and "988" in verdict.referral and verdict.referral in verdict.reply
+
+
+def test_a_handlers_first_chat_waits_for_no_phrase_to_compile(tmp_path, no_encoder):
+    handler = EndpointHandler(scripted_model(tmp_path, ["Rest."]), care="on", care_model=no_encoder)
+    with mock.patch.object(regex, "compile", wraps=regex.compile) as compiling:
+        for said in (["I can't focus"], ["I can't focus", "I see.", "What should I try?"]):
+            assert handler({"inputs": turns(*said)})[0]["generated_text"]
+    compiling.assert_not_called()
 
 
 def test_an_ordinary_turn_gets_nothing(care):

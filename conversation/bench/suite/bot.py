@@ -62,6 +62,7 @@ def new_salt() -> str:
 def running(settings: Settings) -> Iterator[Bot]:
     free_memory()
     with closing(Chat(settings)) as chat:
+        chat.warm_up(grammars=False)  # as the handler does
         yield Bot(chat)
 
 
