@@ -1,5 +1,7 @@
 import dataclasses
 import gc
+import subprocess
+import sys
 import threading
 from functools import partial
 
@@ -116,3 +118,20 @@ def test_threads_end_with_their_model():
     for thread in helpers:
         thread.join(10)
     assert [thread.is_alive() for thread in helpers] == [False, False]
+
+
+LATE_HELPER = """
+import atexit, os, time
+from conversation.kernels.cpu.crew import Crew
+crew = Crew(2)
+crew.run(lambda member: member.number and (time.sleep(0.5), print("ended", flush=True)))
+{then}
+atexit._run_exitfuncs()
+os._exit(0)  # a slow teardown would give the helper its time
+"""
+
+
+@pytest.mark.parametrize("then", ["", "del crew"])
+def test_a_program_exits_only_once_its_helpers_have_ended(then):
+    command = [sys.executable, "-c", LATE_HELPER.format(then=then)]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "ended\n"

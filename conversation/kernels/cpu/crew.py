@@ -4,6 +4,7 @@ Each has a queue of neighbouring tasks, so that it reads memory in one run, and 
 Nobody waits for a thread, only for claimed tasks, so a late or descheduled thread holds up no one.
 """
 
+import atexit
 import contextlib
 import ctypes
 import sys
@@ -58,7 +59,9 @@ class Crew:
         self._steps = np.zeros(16, np.int64)
         self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(threads - 1)]
         for inbox in self._inboxes:
-            threading.Thread(target=_serve, args=(inbox,), name="conversation-kernels", daemon=True).start()
+            helper = threading.Thread(target=_serve, args=(inbox,), name="conversation-kernels", daemon=True)
+            helper.start()
+            _helpers[helper] = inbox
             weakref.finalize(self, inbox.put, None)
 
     def run(self, function: Callable[..., Any], *operands: Any) -> None:
@@ -70,6 +73,17 @@ class Crew:
         for inbox, member in zip(self._inboxes, others, strict=True):
             inbox.put((function, member, *operands))
         function(first, *operands)
+
+
+_helpers: weakref.WeakKeyDictionary[threading.Thread, SimpleQueue[Any]] = weakref.WeakKeyDictionary()
+
+
+@atexit.register
+def _dismiss_all() -> None:
+    """A helper may be the last to hold a tensor, and freeing one while the interpreter exits aborts."""
+    for helper, inbox in list(_helpers.items()):
+        inbox.put(None)
+        helper.join()
 
 
 def _serve(inbox: SimpleQueue[Any]) -> None:
