@@ -67,7 +67,7 @@ class Sequence:
         if self.done:
             return GREEDY
         job, sampling = self.job, self._sampling
-        row = Row(sampling, None, self._bias, None, None, None, job.logprobs)
+        row = Row(sampling, bias=self._bias, logprobs=job.logprobs)
         if not self._greedy:
             row.draw = draw(self._seed, len(self.tokens) - self._prompt_length + len(drafted))
         if sampling.repetition_penalty != 1:
