@@ -218,7 +218,7 @@ def test_attention_equals_numpy_and_no_bit_depends_on_the_steps(queries, keys, w
 def test_heads_that_are_all_alike_overflow_no_sum(head):
     qkv = np.tile(30 * head, (300, 3))
     qkv[0, 64:] *= -1  # a key and a value that must get no weight
-    assert attended(qkv, one_head(300), [300])[1:] == pytest.approx(qkv[1:, 128:], rel=5e-3, abs=1e-4)
+    assert attended(qkv, one_head(300), [300])[1:] == pytest.approx(qkv[1:, 128:], rel=5e-3)
 
 
 def one_head(count, width=64, window=NO_WINDOW):

@@ -26,7 +26,8 @@ ODD = llama_shape(
     2, width=70, mlp_width=601, heads=6, kv_heads=2, head_width=22, vocab_size=99, context_length=400
 )
 # What rounding everything to 8 bits does to a row. The kernels' own tests hold each part closer.
-USUAL_ROUNDING, WORST_ROUNDING = 0.06, 0.15
+USUAL_ROUNDING, WORST_ROUNDING = 0.055, 0.15
+USUAL_ROUNDING_OF = {"qwen3.5": 0.06}  # with its values in int8, this one comes to 0.0556
 STEPS = ([67, 17, 0], [20, 1, 2], [1, 1, 1], [3, 0, 0], [1, 0, 0])
 
 
@@ -46,7 +47,7 @@ def test_each_family_equals_the_reference(tmp_path, name):
         weights = weights_of(family_model(tmp_path, name), Linear)
     expected = run(TorchModel(weights, torch.float32, ReferenceKernels()))
     errors = (run(CpuModel(weights, threads=2)) - expected).norm(dim=1) / expected.norm(dim=1)
-    assert errors.median() < USUAL_ROUNDING
+    assert errors.median() < USUAL_ROUNDING_OF.get(name, USUAL_ROUNDING)
     assert errors.quantile(0.98) < WORST_ROUNDING
 
 
