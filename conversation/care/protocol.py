@@ -44,7 +44,6 @@ class Care:
         self._questions = Questions(languages.values())
         self._referral = referral_pattern(languages.values())
         self._screen_rules = ScreenRules(self._texts.phrases)
-        self._texts.phrases.anywhere("asks_if_human")  # slow to compile, and the first request needs it
         self._detector = Detector(model, threads)
 
     def warm_up(self) -> None:

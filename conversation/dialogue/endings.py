@@ -8,10 +8,11 @@ from collections import deque
 
 _CLOSERS = r"[\"'”’)\]*_」』）]*"
 _NO_ABBREVIATION = r"(?<!\be\.g\.)(?<!\bi\.e\.)(?<!\b(?:vs|Dr|Mr|Ms)\.)(?<!\bMrs\.)"
+_STOPS, _WIDE_STOPS = ".!?…؟।", "。！？"
 _SENTENCE_END = re.compile(
-    rf"[.!?…؟।]{_NO_ABBREVIATION}{_CLOSERS}(?=\s)|[。！？]{_CLOSERS}|(?<=\S)(?=[ \t]*\n)"
+    rf"[{_STOPS}]{_NO_ABBREVIATION}{_CLOSERS}(?=\s)|[{_WIDE_STOPS}]{_CLOSERS}|(?<=\S)(?=[ \t]*\n)"
 )
-_MAYBE_AN_END = re.compile(r"[.!?…؟।。！？\n]")  # far quicker to look for
+_MAYBE_AN_END = re.compile(rf"[{_STOPS}{_WIDE_STOPS}\n]")  # far quicker to look for
 _LOOK_BACK = 8  # a sentence's end shows only when the space after it has come
 _LIST_MARK = re.compile(r"\s*(?:[-*•+](?:\s+|$)|\(?\d{1,3}(?:[.)]\**(?:\s+|$)|$))")
 _ONLY_A_MARK = re.compile(r"[\s#*(]*(?:\w+ )?\d{1,3}\.\**|[\s#*(]*[A-Za-z]\.\**")

@@ -149,7 +149,10 @@ class ReplyReader:
         self._text = ReplyText(rules)
         self.call_texts = self._text.call_texts  # of the calls that have ended, whole or not
         self.stopped = False
-        self.thinking = self._text.spans is not None and self._text.spans.thinking
+
+    @property
+    def thinking(self) -> bool:
+        return self._text.spans is not None and self._text.spans.thinking
 
     @property
     def open_call(self) -> str:
@@ -177,5 +180,4 @@ class ReplyReader:
                 self.stopped, piece = True, own if rules.keep_stop else ""
         answer, thought = self._text.feed(piece, last or is_end or self.stopped)
         self.stopped = self.stopped or self._text.stopped
-        self.thinking = spans is not None and spans.inside is not None and spans.thinking
         return own, answer, thought

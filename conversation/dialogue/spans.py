@@ -105,7 +105,7 @@ class SpanParser:
     """
 
     def __init__(self, markers: Markers, inside: Marker | None = None) -> None:
-        self._markers, self._initials, self.inside = markers, markers.initials, inside
+        self._markers, self.inside = markers, inside
         self._answer = ""
         self._held = self._call = ""
         self._skip_space = False  # or a stop string such as "\n" would end the answer before it began
@@ -130,7 +130,8 @@ class SpanParser:
         return not self._answer.strip() and any(each.startswith(begun) for each in self._markers.by_opening)
 
     def feed(self, piece: str, last: bool) -> list[Run]:
-        if piece and not (self.inside or self._held or self._skip_space or self._initials.search(piece)):
+        flowing = not (self.inside or self._held or self._skip_space)
+        if piece and flowing and not self._markers.initials.search(piece):
             self._answer += piece  # most tokens
             return [("answer", piece)]
         text, self._held = self._held + piece, ""
@@ -174,7 +175,7 @@ class SpanParser:
         return rest
 
     def _outside(self, text: str, last: bool, runs: list[Run]) -> str:
-        initial = self._initials.search(text)
+        initial = self._markers.initials.search(text)
         if not initial or initial.start():
             end = initial.start() if initial else len(text)
             self._emit("answer", text[:end], runs)

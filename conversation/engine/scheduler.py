@@ -46,7 +46,7 @@ class Entry:
 
     @property
     def uncomputed(self) -> int:
-        return len(self.sequence.tokens) + (self.awaited_row is not None) - self.computed
+        return self.length - self.computed
 
     @property
     def lagging(self) -> bool:
@@ -119,9 +119,8 @@ class Scheduler:
 
     def publish(self, entry: Entry, tokens: int) -> None:
         """Lets others find the pages of an entry's first tokens, now that they have given sound logits."""
-        if tokens // PAGE_TOKENS <= entry.published or not self.policy.prefix_cache:
-            return
-        if (full := min(tokens // PAGE_TOKENS, len(entry.pages))) > entry.published:
+        full = min(tokens // PAGE_TOKENS, len(entry.pages))
+        if self.policy.prefix_cache and full > entry.published:
             _extend_keys(entry)
             for index in range(entry.published, full):
                 self.pool.publish(entry.pages[index], entry.keys[index])

@@ -93,7 +93,7 @@ class Sequence:
         return pick.finite
 
     def accept(self, pick: Pick) -> None:
-        if not (pick.finite or self.vet(pick)) or self.done:
+        if not self.vet(pick) or self.done:
             return
         job = self.job
         # A pick that follows a draft was made before the listener spoke. Nothing has been run on it yet.

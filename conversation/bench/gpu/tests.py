@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import psutil
+import torch
+
+from conversation.model.device import usable_cores
 
 _MOST_PROCESSES = 6  # each holds a few layers of an 8B on the GPU
 _PROCESSES_FOR_TOYS = 2
@@ -47,10 +49,8 @@ def pytest_configure(config: Any) -> None:
 
 
 def _processes() -> int:
-    import torch  # pytest imports this module before the tests have set up their environment
-
     fitting = torch.cuda.get_device_properties(0).total_memory // _GPU_BYTES_EACH
-    return max(1, min(_MOST_PROCESSES, fitting, (psutil.cpu_count() or 1) // 2))
+    return max(1, min(_MOST_PROCESSES, fitting, usable_cores() // 2))
 
 
 def main() -> int:

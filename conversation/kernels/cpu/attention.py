@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from conversation.kernels.cpu.buffers import (
-    BLOCK,
     INT16_MAX,
     KEYS_AT,
     VALUE_SCALES_AT,
@@ -77,7 +76,7 @@ class _Group(NamedTuple):
 
 def scratch_for(threads: int, head_width: int) -> Float32s:
     """A matrix for each thread, enough for any stage."""
-    columns = TILE_QUERIES * _MOST_TILES * max(padded(head_width), _NOTE_COUNT * LANES, BLOCK)
+    columns = TILE_QUERIES * _MOST_TILES * max(padded(head_width), _NOTE_COUNT * LANES)
     return aligned((threads, max(TILE_ROWS, _NOTES + 1), columns + LANES))  # rows differ in their cache sets
 
 
